@@ -1,0 +1,45 @@
+# @package _global_
+generation:
+  samples_per_prompt: 8
+
+algorithm:
+  name: grpo
+  module: runtime.algorithms.grpo
+  data: prompts
+  least_samples_per_prompt: 2
+
+  clip: 0.2  # below a probability ratio of 1
+  clip_high: null  # above it; unset is the same
+  average: token  # the loss is a mean over tokens, or over each sequence's own mean
+  baseline: mean  # or leave_one_out, as in RLOO
+  scale_by_std: true  # divide advantages by the spread of the group's rewards
+
+  limits:
+    clip: {above: 0}
+    clip_high: {above: 0}
+    average: {choices: [token, sequence]}
+    baseline: {choices: [mean, leave_one_out]}
+    scale_by_std: {choices: [true, false]}
+
+  calls:
+    actor_gen:
+      kind: generate
+      model: actor
+      writes: {response: tokens, old_logprobs: logprobs}
+    reward:
+      kind: reward
+      writes: [reward]
+    ref_inf:
+      kind: infer
+      model: ref
+      writes: {ref_logprobs: logprobs}
+    advantages:
+      kind: function
+      fn: advantages
+      reads: [reward]
+      writes: [advantages, scored]
+    actor_train:
+      kind: train
+      model: actor
+      fn: loss
+      reads: [old_logprobs, ref_logprobs, advantages, scored]

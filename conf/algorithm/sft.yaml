@@ -1,0 +1,10 @@
+name: sft
+module: runtime.algorithms.sft
+data: completions
+
+calls:
+  actor_train:
+    kind: train
+    model: actor
+    fn: loss
+    reads: [response_mask]

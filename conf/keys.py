@@ -1,0 +1,66 @@
+"""Declares config keys with their meaning and range, and builds checked values from plain data."""
+
+import math
+from collections.abc import Iterator
+from copy import deepcopy
+from dataclasses import Field, field, fields, is_dataclass
+from typing import Any, TypeVar
+
+from conf.errors import InputError, suggestion
+
+Section = TypeVar("Section")
+
+
+def key(default: Any, meaning: str, **limits: Any) -> Any:
+    """A config key. Its limits are `least`, `above`, `most` and `choices`."""
+    metadata = {"meaning": meaning, **limits}
+    if isinstance(default, list | dict):
+        return field(default_factory=lambda: deepcopy(default), metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+def section(kind: type) -> Any:
+    return field(default_factory=kind)
+
+
+def walk(kind: Any, prefix: str = "") -> Iterator[tuple[str, Field[Any]]]:
+    """Every key below a section, by its dotted name."""
+    for item in fields(kind):
+        if is_dataclass(item.type):
+            yield from walk(item.type, f"{prefix}{item.name}.")
+        else:
+            yield prefix + item.name, item
+
+
+def build(kind: type[Section], values: dict[str, Any], prefix: str = "") -> Section:
+    """Keys that are left out take their defaults, so a file of an older release still opens."""
+    known = {item.name: item for item in fields(kind)}  # type: ignore[arg-type]
+    built = {}
+    for name, value in values.items():
+        if name not in known:
+            raise InputError(f"{prefix}{name} is not a config key.{suggestion(name, known)}")
+        inner = known[name].type
+        if isinstance(inner, type) and is_dataclass(inner):
+            built[name] = build(inner, value, f"{prefix}{name}.")
+        else:
+            check_limits(prefix + name, value, **known[name].metadata)
+            built[name] = value
+    return kind(**built)
+
+
+def check_limits(name: str, value: Any, **limits: Any) -> None:
+    if value is None:
+        return
+    if isinstance(value, float) and not math.isfinite(value):
+        need = "a finite number"
+    elif "choices" in limits and value not in limits["choices"]:
+        need = "one of " + ", ".join(map(str, limits["choices"]))
+    elif "least" in limits and value < limits["least"]:
+        need = f"at least {limits['least']}"
+    elif "above" in limits and value <= limits["above"]:
+        need = f"above {limits['above']}"
+    elif "most" in limits and value > limits["most"]:
+        need = f"at most {limits['most']}"
+    else:
+        return
+    raise InputError(f"{name}={value} must be {need}.")

@@ -1,0 +1,62 @@
+"""The whole configuration, as frozen values."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from conf.cluster_keys import Cluster
+from conf.data_keys import Data, Reward
+from conf.errors import InputError
+from conf.files import read_document, write_document
+from conf.keys import build, key, section
+from conf.planning_keys import Search, Workload
+from conf.training_keys import Checkpoint, Eval, Generation, Models, Runtime, Train, Watchdog
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    algorithm: dict[str, Any] = key({}, "The config group with the graph and its options.")
+    run_dir: str | None = key(None, "The run's folder. Unset: a new one under `runs/`.")
+    seed: int = key(0, "Fixes data order, sampling and the search.", least=0)
+    plan: str = key("search", "`search`, `heuristic`, `uniform`, `split` or a plan file.")
+    profile: str = key("auto", "`auto`, `datasheet` or a profile file.")
+    wait: bool = key(False, "Follow a Slurm job to its end.")
+    dry_run: bool = key(False, "Check, print the job script, and submit nothing.")
+    json: bool = key(False, "Print one JSON object on stdout.")
+    cache_dir: str | None = key(
+        None, "Profiles and tokenized data; jobs must see it. Unset: `$XDG_CACHE_HOME/reshard`."
+    )
+    cluster: Cluster = section(Cluster)
+    models: Models = section(Models)
+    data: Data = section(Data)
+    reward: Reward = section(Reward)
+    generation: Generation = section(Generation)
+    train: Train = section(Train)
+    eval: Eval = section(Eval)
+    checkpoint: Checkpoint = section(Checkpoint)
+    search: Search = section(Search)
+    workload: Workload = section(Workload)
+    watchdog: Watchdog = section(Watchdog)
+    runtime: Runtime = section(Runtime)
+
+    def __post_init__(self) -> None:
+        if self.generation.min_new_tokens > self.generation.max_new_tokens:
+            raise InputError(
+                f"generation.min_new_tokens={self.generation.min_new_tokens} is over "
+                f"generation.max_new_tokens={self.generation.max_new_tokens}."
+            )
+
+    @property
+    def dtype(self) -> str:
+        return self.runtime.dtype or ("bfloat16" if self.cluster.device == "cuda" else "float32")
+
+    @property
+    def element_bytes(self) -> int:
+        return 4 if self.dtype == "float32" else 2
+
+    def save(self, path: Path) -> None:
+        write_document(path, asdict(self))
+
+    @staticmethod
+    def load(path: Path) -> "Config":
+        return build(Config, read_document(path))

@@ -1,0 +1,1 @@
+"""Times the runtime's own layers and collectives."""

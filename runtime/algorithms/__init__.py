@@ -1,0 +1,1 @@
+"""The maths of each algorithm. Their graphs are in conf/algorithm."""

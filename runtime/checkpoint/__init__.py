@@ -1,0 +1,1 @@
+"""Weights on disk: pretrained models, checkpoints and exports."""

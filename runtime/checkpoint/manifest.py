@@ -1,0 +1,109 @@
+"""Which checkpoints exist, and whether they are whole."""
+
+import json
+import os
+import re
+import shutil
+import zlib
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from conf.errors import InputError
+from conf.files import read_document, write_document
+
+MANIFEST = "manifest.json"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    # Data order follows from the seed and the step, so this is the data position too.
+    step: int
+    # The algorithm's state.
+    state: dict[str, Any]
+    # Optimizer updates so far, by model.
+    updates: dict[str, int]
+    # Each file's `bytes` and `crc32`.
+    files: dict[str, dict[str, int]]
+
+
+class DamagedError(Exception):
+    """A checkpoint that cannot be used; the one before it may be."""
+
+
+def draft_folder(checkpoints: Path, step: int) -> Path:
+    return checkpoints / f".draft-{step}"
+
+
+def published(checkpoints: Path) -> list[Path]:
+    """Newest first."""
+    found = [path for path in checkpoints.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+    return sorted(found, key=lambda path: int(path.name[5:]), reverse=True)
+
+
+def latest_step(checkpoints: Path) -> int:
+    """The newest step whose files all have their size, or 0. Contents are checked by the job."""
+    for folder in published(checkpoints):
+        try:
+            return read_manifest(folder).step
+        except DamagedError:
+            continue
+    return 0
+
+
+def read_manifest(folder: Path) -> Manifest:
+    try:
+        content = read_document(folder / MANIFEST)
+    except InputError as error:
+        if "upgrade" in str(error):
+            raise
+        raise DamagedError(str(error)) from None
+    if content.pop("crc32", None) != _checksum(content):
+        raise DamagedError(f"{folder / MANIFEST} fails its checksum.")
+    manifest = Manifest(**content)
+    for name, expected in manifest.files.items():
+        if not (folder / name).is_file():
+            raise DamagedError(f"{folder / name} is missing.")
+        if (size := (folder / name).stat().st_size) != expected["bytes"]:
+            raise DamagedError(f"{folder / name} has {size} bytes of {expected['bytes']}.")
+    return manifest
+
+
+def describe(path: Path) -> dict[str, int]:
+    """A file's entry in a manifest."""
+    crc = 0
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 24):
+            crc = zlib.crc32(chunk, crc)
+        return {"bytes": file.tell(), "crc32": crc}
+
+
+def publish(checkpoints: Path, manifest: Manifest, keep: int) -> Path:
+    """Turn a draft into a checkpoint by one rename. Only then do older ones go."""
+    draft, final = draft_folder(checkpoints, manifest.step), checkpoints / f"step-{manifest.step}"
+    content = asdict(manifest)
+    write_document(draft / MANIFEST, {**content, "crc32": _checksum(content)})
+    sync(draft)
+    draft.rename(final)
+    sync(checkpoints)
+    for old in published(checkpoints)[keep:]:
+        # Renamed first, so that a kill half-way leaves no broken checkpoint in view.
+        shutil.rmtree(old.rename(checkpoints / f".draft-old-{old.name}"))
+    return final
+
+
+def clear_drafts(checkpoints: Path) -> None:
+    for draft in checkpoints.glob(".draft-*"):
+        shutil.rmtree(draft)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _checksum(content: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(content, sort_keys=True).encode())

@@ -1,0 +1,1 @@
+"""The master, and the messages between it and the workers. Never imports torch."""

@@ -1,0 +1,89 @@
+"""A run folder's files, and what a job and its supervisor tell each other through them."""
+
+import time
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from conf.files import read_document, write_document
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inputs:
+    """What the launch found on the login node, so that the job needs no network."""
+
+    # Each model's folder.
+    models: dict[str, str]
+    # The models whose weights are drawn, not read.
+    random_weights: list[str] = field(default_factory=list)
+    # Folders of tokenized rows.
+    data: str
+    eval_data: str | None = None
+    # The reward model's tokenizer is not the actor's.
+    retokenize: bool = False
+    end_tokens: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Failure:
+    """Why a rank gave up. A restart may cure `hang` and `lost_peer`, and never `error`."""
+
+    kind: Literal["error", "hang", "lost_peer"]
+    rank: int
+    message: str
+    traceback: str = ""
+    time: float = field(default_factory=time.time)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Progress:
+    """The master's last word. `stopped` follows a request or a signal, and a checkpoint."""
+
+    state: Literal["running", "stopped", "finished"]
+    step: int
+    step_seconds: float | None = None
+    time: float = field(default_factory=time.time)
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.yaml"
+        self.plan = path / "plan.yaml"
+        self.profile = path / "profile.json"
+        self.inputs = path / "inputs.json"
+        self.metrics = path / "metrics.jsonl"
+        self.evaluations = path / "eval.jsonl"
+        self.samples = path / "samples.jsonl"
+        self.trace = path / "trace.json"
+        self.tensorboard = path / "tensorboard"
+        self.checkpoints = path / "checkpoints"
+        self.export = path / "export"
+        self.logs = path / "logs"
+        self.progress = self.logs / "progress.json"
+        # While this file exists, the master saves at the nearest step and ends the job.
+        self.stop_request = self.logs / "stop-request"
+
+    def save_inputs(self, inputs: Inputs) -> None:
+        write_document(self.inputs, asdict(inputs))
+
+    def load_inputs(self) -> Inputs:
+        return Inputs(**read_document(self.inputs))
+
+    def save_progress(self, progress: Progress) -> None:
+        write_document(self.progress, asdict(progress))
+
+    def load_progress(self) -> Progress | None:
+        return Progress(**read_document(self.progress)) if self.progress.exists() else None
+
+    def save_failure(self, failure: Failure) -> None:
+        write_document(self.logs / f"failure-{failure.rank}.json", asdict(failure))
+
+    def first_failure(self) -> Failure | None:
+        """The cause, rather than the ranks that then lost their peer."""
+        failures = [Failure(**read_document(path)) for path in self.logs.glob("failure-*.json")]
+        return min(failures, key=lambda each: (each.kind == "lost_peer", each.time), default=None)
+
+    def clear_failures(self) -> None:
+        for path in self.logs.glob("failure-*.json"):
+            path.unlink()

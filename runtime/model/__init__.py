@@ -1,0 +1,1 @@
+"""One pipeline stage of a decoder, on one tensor-parallel rank."""

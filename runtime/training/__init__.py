@@ -1,0 +1,1 @@
+"""The pipeline schedule and the sharded optimizer."""

@@ -1,0 +1,1 @@
+"""Prices plans and searches for the fastest. Never imports torch."""

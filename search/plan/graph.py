@@ -1,0 +1,158 @@
+"""An algorithm as a graph of calls, whose edges follow from the keys that they read and write."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import cached_property
+from graphlib import CycleError, TopologicalSorter
+
+from conf.errors import InputError, suggestion
+
+RESPONSE = "response"
+RESPONSE_MASK = "response_mask"
+RESPONSES_PER_ROW = {"prompts": 0, "completions": 1, "pairs": 2}
+SCORING_MODELS = ("critic", "reward")
+
+
+class Kind(StrEnum):
+    GENERATE = "generate"
+    INFER = "infer"
+    TRAIN = "train"
+    FOLLOW = "follow"  # Moves the reference towards the actor, in the reference's layout.
+    FUNCTION = "function"
+    RETOKENIZE = "retokenize"  # For a reward model that has another tokenizer.
+    SCORE = "score"  # The user's reward functions.
+    REWARD = "reward"  # Adds up their scores and the reward model's.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Call:
+    name: str
+    kind: Kind
+    model: str | None = None
+    fn: str | None = None
+    # The key of the tokens that the call works on; a generate call writes it.
+    response: str = RESPONSE
+    reads: tuple[str, ...] = ()
+    # Each key that it writes, with the name of the output that fills it.
+    writes: dict[str, str] = field(default_factory=dict, hash=False)
+    samples_per_row: int = 1
+    greedy: bool = False
+    # False where the response key holds the whole text.
+    uses_prompt: bool = True
+
+    @property
+    def on_host(self) -> bool:
+        return self.model is None
+
+    @property
+    def needs_placing(self) -> bool:
+        return self.kind in (Kind.GENERATE, Kind.INFER, Kind.TRAIN)
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        if self.kind in (Kind.GENERATE, Kind.FOLLOW):
+            return self.reads
+        return tuple(dict.fromkeys((self.response, *self.reads)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Graph:
+    name: str
+    # What a row of data holds: prompts, completions or pairs.
+    data: str
+    calls: dict[str, Call]
+
+    @property
+    def data_keys(self) -> tuple[str, ...]:
+        return (RESPONSE, RESPONSE_MASK) if RESPONSES_PER_ROW[self.data] else ()
+
+    @cached_property
+    def models(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(call.model for call in self.calls.values() if call.model))
+
+    @cached_property
+    def placed(self) -> tuple[str, ...]:
+        """The calls that a plan places, in an order in which they can run."""
+        return tuple(name for name in self.order if self.calls[name].needs_placing)
+
+    @cached_property
+    def trained(self) -> dict[str, str]:
+        """Each trained model, with the call that trains it."""
+        return {c.model: c.name for c in self.calls.values() if c.kind is Kind.TRAIN and c.model}
+
+    def home_call(self, model: str) -> str:
+        """The call whose layout owns the model's weights: its training, or else its first call."""
+        first = next(name for name in self.placed if self.calls[name].model == model)
+        return self.trained.get(model, first)
+
+    def keeps_rows_whole(self, call: Call) -> bool:
+        """A loss over pairs needs both answers in one micro-batch."""
+        return self.data == "pairs" and call.response == RESPONSE and call.fn is not None
+
+    @cached_property
+    def writers(self) -> dict[str, str]:
+        writers = dict.fromkeys(self.data_keys, "the data")
+        for call in self.calls.values():
+            for key in call.writes:
+                if key in writers:
+                    raise InputError(
+                        f"algorithm {self.name}: the key {key} is written twice, "
+                        f"by {writers[key]} and by {call.name}."
+                    )
+                writers[key] = call.name
+        return {key: name for key, name in writers.items() if key not in self.data_keys}
+
+    def samples_per_row(self, key: str) -> int:
+        if key in self.data_keys:
+            return RESPONSES_PER_ROW[self.data]
+        return self.calls[self.writers[key]].samples_per_row
+
+    @cached_property
+    def parents(self) -> dict[str, tuple[str, ...]]:
+        """What each call waits for within a step. An update waits for the model's readers."""
+        parents = {}
+        for call in self.calls.values():
+            for key in call.inputs:
+                if key not in self.writers and key not in self.data_keys:
+                    raise InputError(
+                        f"algorithm {self.name}: {call.name} reads the key {key}, which no call "
+                        f"writes.{suggestion(key, self.writers)}"
+                    )
+            before = [self.writers[key] for key in call.inputs if key in self.writers]
+            if call.kind in (Kind.TRAIN, Kind.FOLLOW):
+                others = (other for other in self.calls.values() if other is not call)
+                before += [other.name for other in others if other.model == call.model]
+            if call.kind is Kind.FOLLOW:
+                before.append(self.trained["actor"])
+            parents[call.name] = tuple(dict.fromkeys(before))
+        return parents
+
+    @cached_property
+    def ancestors(self) -> dict[str, frozenset[str]]:
+        found: dict[str, frozenset[str]] = {}
+        for name in self.order:
+            parents = self.parents[name]
+            found[name] = frozenset(parents).union(*(found[parent] for parent in parents))
+        return found
+
+    @cached_property
+    def order(self) -> tuple[str, ...]:
+        """The calls as listed, but each after those that it waits for."""
+        try:
+            TopologicalSorter(self.parents).prepare()
+        except CycleError as error:
+            cycle = " -> ".join(error.args[1])
+            raise InputError(f"algorithm {self.name} has a cycle: {cycle}.") from None
+        order: list[str] = []
+        while len(order) < len(self.calls):
+            waiting = (name for name in self.calls if name not in order)
+            order.append(next(name for name in waiting if set(self.parents[name]) <= set(order)))
+        return tuple(order)
+
+    @cached_property
+    def evaluated(self) -> frozenset[str]:
+        """What runs on held-out data: up to the reward if there is one, or else up to the loss."""
+        calls = self.calls.values()
+        ends = [c.name for c in calls if c.kind is Kind.REWARD and c.response == RESPONSE]
+        ends = ends or list(self.trained.values())
+        return frozenset(ends).union(*(self.ancestors[name] for name in ends))

@@ -1,0 +1,170 @@
+"""Reads an algorithm's YAML into a checked graph."""
+
+from dataclasses import fields, replace
+from typing import Any
+
+from conf.errors import InputError, suggestion
+from conf.schema import Config
+from conf.training_keys import Models
+from search.plan.graph import RESPONSE, RESPONSES_PER_ROW, SCORING_MODELS, Call, Graph, Kind
+
+_FIELDS = {
+    Kind.GENERATE: ("model", "writes", "greedy"),
+    Kind.INFER: ("model", "writes", "response", "reads", "fn"),
+    Kind.TRAIN: ("model", "response", "reads", "fn"),
+    Kind.FUNCTION: ("writes", "response", "reads", "fn"),
+    Kind.REWARD: ("writes", "response"),
+}
+_MODELS = tuple(item.name for item in fields(Models))
+
+
+def build_graph(config: Config, *, retokenize: bool = False) -> Graph:
+    """`retokenize` says that the reward model's tokenizer is not the actor's."""
+    spec = config.algorithm
+    name, data = str(spec.get("name", "")), spec.get("data", "prompts")
+    if not name or not isinstance(spec.get("calls"), dict) or "module" not in spec:
+        raise InputError("An algorithm's YAML file needs `name`, `module` and `calls`.")
+    if data not in RESPONSES_PER_ROW:
+        raise InputError(f"algorithm.data={data} must be one of {', '.join(RESPONSES_PER_ROW)}.")
+    calls: list[Call] = []
+    for call_name, entry in spec["calls"].items():
+        call = _read_call(call_name, entry)
+        calls += _expand_reward(call, config, retokenize) if call.kind is Kind.REWARD else [call]
+    if config.train.ref_ema:
+        calls.append(_follow_call(calls, name))
+    by_name = {call.name: call for call in calls}
+    if len(by_name) < len(calls):
+        twice = next(call.name for call in calls if by_name[call.name] is not call)
+        raise InputError(f"algorithm {name}: the call name {twice} is taken by a built-in call.")
+    _check_training(calls, name)
+    graph = _count_samples(Graph(name=name, data=data, calls=by_name), config)
+    _check_sizes(graph, config)
+    return graph
+
+
+def _read_call(name: str, entry: Any) -> Call:
+    where = f"algorithm.calls.{name}"
+    if not isinstance(entry, dict) or entry.get("kind") not in list(_FIELDS):
+        raise InputError(f"{where} needs a `kind`: one of {', '.join(_FIELDS)}.")
+    kind = Kind(entry["kind"])
+    for item in entry.keys() - {"kind", *_FIELDS[kind]}:
+        raise InputError(
+            f"{where}: a {kind} call has no `{item}`.{suggestion(item, _FIELDS[kind])}"
+        )
+    if "model" in _FIELDS[kind] and entry.get("model") not in _MODELS:
+        raise InputError(f"{where} needs a `model`: one of {', '.join(_MODELS)}.")
+    if kind in (Kind.TRAIN, Kind.FUNCTION) and not entry.get("fn"):
+        raise InputError(f"{where} needs `fn`, the name of a function in algorithm.module.")
+    reads, writes = entry.get("reads", []), entry.get("writes", [])
+    listed = isinstance(reads, list) and isinstance(writes, list | dict)
+    if not listed or not all(isinstance(key, str) for key in [*reads, *writes]):
+        raise InputError(f"{where}: `reads` and `writes` must list keys, as in [reward].")
+    if isinstance(writes, list):
+        writes = {key: key for key in writes}
+    call = Call(**{**entry, "name": name, "kind": kind, "reads": tuple(reads), "writes": writes})
+    return _check_outputs(call, where)
+
+
+def _check_outputs(call: Call, where: str) -> Call:
+    if call.kind is Kind.REWARD and len(call.writes) != 1:
+        raise InputError(f"{where} must write one key.")
+    if call.fn or call.kind is Kind.REWARD:
+        return call
+    offered: tuple[str, ...] = ("logprobs", "entropy")
+    if call.model in SCORING_MODELS:
+        offered = ("values", "score")
+    elif call.kind is Kind.GENERATE:
+        offered = ("tokens", "logprobs", "ended")
+    for output in call.writes.values():
+        if output not in offered:
+            raise InputError(
+                f"{where} has no output {output}. Write {{KEY: OUTPUT}}, "
+                f"with one of {', '.join(offered)}."
+            )
+    if call.kind is not Kind.GENERATE:
+        return call
+    tokens = [key for key, output in call.writes.items() if output == "tokens"]
+    if len(tokens) != 1:
+        raise InputError(f"{where} must write its tokens once, as in {{{RESPONSE}: tokens}}.")
+    return replace(call, response=tokens[0])
+
+
+def _expand_reward(call: Call, config: Config, retokenize: bool) -> list[Call]:
+    """The reward model and the reward functions run side by side, and are then added up."""
+    parts = []
+    if config.models.reward.path:
+        score = {f"{call.name}.model": "score"}
+        infer = replace(
+            call, name=f"{call.name}_inf", kind=Kind.INFER, model="reward", writes=score
+        )
+        if retokenize:
+            text = f"{call.name}.text"
+            name = f"{call.name}_text"
+            parts.append(replace(call, name=name, kind=Kind.RETOKENIZE, writes={text: "tokens"}))
+            infer = replace(infer, response=text, uses_prompt=False)
+        parts.append(infer)
+    if config.reward.fn:
+        score = {f"{call.name}.fn": "score"}
+        parts.append(replace(call, name=f"{call.name}_fn", kind=Kind.SCORE, writes=score))
+    scores = [key for part in parts if part.kind is not Kind.RETOKENIZE for key in part.writes]
+    return [*parts, replace(call, reads=tuple(scores), writes=dict.fromkeys(call.writes, "reward"))]
+
+
+def _follow_call(calls: list[Call], algorithm: str) -> Call:
+    trained = {call.model for call in calls if call.kind is Kind.TRAIN}
+    if "actor" not in trained or "ref" in trained or all(call.model != "ref" for call in calls):
+        raise InputError(
+            f"train.ref_ema needs a trained actor and a reference; {algorithm} lacks one."
+        )
+    return Call(name="ref_follow", kind=Kind.FOLLOW, model="ref")
+
+
+def _check_training(calls: list[Call], algorithm: str) -> None:
+    trained = [call.model for call in calls if call.kind is Kind.TRAIN]
+    if not trained:
+        raise InputError(f"algorithm {algorithm} has no train call.")
+    for model in trained:
+        if trained.count(model) > 1:
+            raise InputError(f"algorithm {algorithm} trains {model} twice. Add up the two losses.")
+
+
+def _count_samples(graph: Graph, config: Config) -> Graph:
+    per_row = dict.fromkeys(graph.data_keys, RESPONSES_PER_ROW[graph.data])
+    texts = {RESPONSE}
+    calls = {}
+    for name in graph.order:
+        call = graph.calls[name]
+        count = 1
+        if call.kind is Kind.GENERATE:
+            count = 1 if call.greedy else config.generation.samples_per_prompt
+        elif call.kind is not Kind.FOLLOW:
+            if call.response not in texts:
+                raise InputError(f"algorithm.calls.{name}: {call.response} does not hold tokens.")
+            count = per_row[call.response]
+        for key in call.reads:
+            if per_row[key] not in (1, count):
+                raise InputError(
+                    f"algorithm.calls.{name} has {count} samples a row, "
+                    f"and reads {key}, which has {per_row[key]}."
+                )
+        per_row.update(dict.fromkeys(call.writes, count))
+        texts.update(key for key, output in call.writes.items() if output == "tokens")
+        calls[name] = replace(call, samples_per_row=count)
+    return replace(graph, calls=calls)
+
+
+def _check_sizes(graph: Graph, config: Config) -> None:
+    least = config.algorithm.get("least_samples_per_prompt", 1)
+    if config.generation.samples_per_prompt < least:
+        raise InputError(
+            f"{graph.name} compares answers to one prompt: generation.samples_per_prompt="
+            f"{config.generation.samples_per_prompt} must be at least {least}."
+        )
+    for name in graph.trained.values():
+        call = graph.calls[name]
+        each = 1 if graph.keeps_rows_whole(call) else call.samples_per_row
+        if config.train.minibatches > (most := config.train.batch_size * each):
+            raise InputError(
+                f"train.minibatches={config.train.minibatches} leaves some empty: with "
+                f"train.batch_size={config.train.batch_size} there can be at most {most}."
+            )

@@ -1,0 +1,1 @@
+"""Gets ranks started, on a Slurm cluster or on this machine."""

@@ -1,0 +1,71 @@
+"""What all commands share: arguments, help and exit status."""
+
+import argparse
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import MISSING, Field
+from pathlib import Path
+from typing import Any, NoReturn
+
+from conf.errors import InputError
+from conf.keys import walk
+from conf.schema import Config
+
+
+def run(main: Callable[[list[str]], int]) -> NoReturn:
+    """Exit with `main`'s status, or with 2 and a message on bad input."""
+    try:
+        sys.exit(main(sys.argv[1:]))
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def parser_for(command: str, description: str | None) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(
+        prog=f"python -m toolkit.{command}",
+        description=description,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+
+
+def config_parser(
+    command: str, description: str | None, sections: Sequence[str] = ("",)
+) -> argparse.ArgumentParser:
+    """A parser of KEY=VALUE overrides, whose help lists the keys that start with `sections`."""
+    parser = parser_for(command, description)
+    keys = [(name, item) for name, item in walk(Config) if name.startswith(tuple(sections))]
+    lines = [f"  {name}={default_of(item)}\n      {meaning_of(item)}" for name, item in keys]
+    parser.epilog = "keys, with their defaults:\n" + "\n".join(lines).replace("%", "%%")
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
+    parser.add_argument(
+        "--config-dir",
+        "-cd",
+        action="append",
+        default=[],
+        type=Path,
+        help="a folder with your own algorithm/NAME.yaml, cluster/NAME.yaml or NAME.yaml",
+    )
+    parser.add_argument("--config-name", "-cn", default="config", help="start from NAME.yaml")
+    return parser
+
+
+def config_from(arguments: argparse.Namespace, overrides: Sequence[str] | None = None) -> Config:
+    from conf.compose import compose  # Hydra is slow to import, and --help does without it.
+
+    chosen = arguments.overrides if overrides is None else overrides
+    return compose(chosen, arguments.config_dir, arguments.config_name)
+
+
+def default_of(item: Field[Any]) -> str:
+    if item.name == "algorithm":
+        return "ppo"
+    value = item.default if item.default_factory is MISSING else item.default_factory()
+    return {"None": "null", "True": "true", "False": "false"}.get(str(value), str(value))
+
+
+def meaning_of(item: Field[Any]) -> str:
+    choices = ", ".join(f"`{choice}`" for choice in item.metadata.get("choices", ()))
+    return item.metadata["meaning"] + (f" One of {choices}." if choices else "")
