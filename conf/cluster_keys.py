@@ -1,7 +1,10 @@
 """The devices, and how to get them."""
 
+import math
+import re
 from dataclasses import dataclass
 
+from conf.errors import InputError
 from conf.keys import key
 
 
@@ -26,13 +29,64 @@ class Cluster:
     partition: str | None = key(None, "Slurm's partition.")
     account: str | None = key(None, "Slurm's account.")
     qos: str | None = key(None, "Slurm's quality of service.")
-    time: str | None = key(None, "Slurm's time limit, as Slurm spells it.")
-    mpi: str | None = key(None, "The plugin for `srun --mpi`.")
+    constraint: str | None = key(None, "Slurm's constraint on node features.")
+    gpu_type: str | None = key(None, "Slurm's name for the GPUs, where a site wants it.")
+    time: str | None = key(
+        None, "The time limit of one job, as Slurm spells it. Unset: from the predicted time."
+    )
+    least_time: str | None = key(None, "No job asks for less time than this.")
+    cpus_per_device: int | None = key(
+        None, "CPUs asked for each rank. Unset: its threads, or a GPU's share of a node.", least=1
+    )
+    memory_gb: float | None = key(
+        None, "Host memory asked for each node; 0 sends no request. Unset: predicted.", least=0
+    )
+    mpi: str | None = key(None, "The plugin for `srun --mpi`. Unset: to suit the MPI library.")
+    sbatch_args: list[str] = key([], "Further options for sbatch, each as `--name=value`.")
+    srun_args: list[str] = key([], "Further arguments for srun, such as pyxis's.")
+    setup: list[str] = key([], "Shell lines at the top of each job script, such as `module load`.")
+    prefix: list[str] = key([], "A command that wraps each rank, such as `apptainer exec IMAGE`.")
+    python: str | None = key(None, "The ranks' interpreter, as in a container. Unset: this one.")
+    env: dict[str, str] = key({}, "Variables for the ranks, such as NCCL's. Never secrets.")
     host_suffix: str = key("", "Appended to rank 0's hostname to reach it on the fast network.")
     gpu_index: int | None = key(
         None, "The CUDA device of every rank, where Slurm binds one a task. Unset: its local rank."
     )
+    search_job: bool = key(
+        False, "Search in a small job that follows the profiling job, so that you can log out."
+    )
+    search_partition: str | None = key(None, "That job's partition. Unset: `cluster.partition`.")
+    warning_seconds: int | None = key(
+        None, "Save and requeue this long before the time limit. Unset: predicted.", least=1
+    )
+    max_tries: int = key(4, "Starts in a row with no new checkpoint before a run fails.", least=1)
+    poll_seconds: float = key(60.0, "The longest pause between questions to Slurm.", above=0)
+
+    def __post_init__(self) -> None:
+        for name in ("time", "least_time"):
+            if (text := getattr(self, name)) is not None:
+                slurm_seconds(text, f"cluster.{name}")
+        for option in self.sbatch_args:
+            if not re.fullmatch(r"--[a-z][a-z-]*(=.*)?", option):
+                raise InputError(
+                    f"cluster.sbatch_args holds {option!r}. Write each as --name or --name=value."
+                )
 
     @property
     def devices(self) -> int:
         return self.nodes * self.devices_per_node
+
+
+def slurm_seconds(text: str, name: str = "time") -> float:
+    """A time as Slurm reads it, rounded up to minutes as Slurm does. No limit is infinity."""
+    if text.lower() in ("infinite", "unlimited", "-1"):
+        return math.inf
+    if not (match := re.fullmatch(r"(?:([0-9]+)-)?([0-9]+(?::[0-9]+){0,2})", text)):
+        raise InputError(
+            f"{name}={text} is not a time for Slurm. Write minutes (90), minutes:seconds (30:00), "
+            "hours:minutes:seconds (12:00:00), days-hours (2-12) or days-hours:minutes[:seconds]."
+        )
+    parts = [int(part) for part in match[2].split(":")]
+    units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
+    seconds = int(match[1] or 0) * 86400 + sum(map(math.prod, zip(parts, units, strict=False)))
+    return math.ceil(seconds / 60) * 60 or math.inf

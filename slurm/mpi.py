@@ -1,0 +1,100 @@
+"""The command that starts one rank on each device: mpiexec here, or srun in a job."""
+
+import shutil
+import sys
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+from conf.cluster_keys import Cluster
+from conf.errors import InputError
+from slurm import discovery
+from slurm.commands import SlurmError, ask
+
+_PRINT_LIBRARY = (
+    "import mpi4py; mpi4py.rc.initialize = False; "
+    "from mpi4py import MPI; print(MPI.Get_library_version())"
+)
+
+
+def start_command(cluster: Cluster, program: Sequence[str]) -> list[str]:
+    if cluster.launcher == "local":
+        return [find_mpiexec(), "-n", str(cluster.devices), *cluster.prefix, *program]
+    plugin = choose_plugin(cluster)
+    cpus = cluster.cpus_per_device or cluster.threads
+    return [
+        "srun",
+        f"--nodes={cluster.nodes}",
+        f"--ntasks={cluster.devices}",
+        f"--ntasks-per-node={cluster.devices_per_node}",
+        *([f"--cpus-per-task={cpus}"] if cpus else []),
+        # Plans count on a node's ranks being consecutive.
+        "--distribution=block",
+        "--kill-on-bad-exit=1",
+        # Without it a step waits for the shell of `salloc`, or for the step before it to be reaped.
+        "--overlap",
+        "--export=ALL",
+        *([f"--mpi={plugin}"] if plugin else []),
+        *cluster.srun_args,
+        *cluster.prefix,
+        *program,
+    ]
+
+
+def find_mpiexec() -> str:
+    """The one beside the interpreter belongs to the library that mpi4py loads."""
+    found = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
+    if not found:
+        raise InputError(
+            "cluster=local needs mpiexec, and there is none beside this Python or on PATH. "
+            "Run `pip install mpich`, or load your site's MPI module."
+        )
+    return found
+
+
+def choose_plugin(cluster: Cluster) -> str | None:
+    """`cluster.mpi`, or the plugin that suits the library. None leaves it to Slurm's default."""
+    if cluster.mpi:
+        return cluster.mpi
+    try:
+        return plugin_for(library(cluster), discovery.mpi_plugins())
+    except SlurmError:
+        return None
+
+
+def plugin_for(library: str, offered: Sequence[str]) -> str | None:
+    if "CRAY" in library.upper():
+        wanted = ["cray_shasta"]
+    elif "Open MPI" in library or "pmix" in library.lower().replace("without-pmix", ""):
+        wanted = ["pmix", "pmi2"]
+    else:
+        wanted = ["pmi2", "pmix"]
+    return next((plugin for plugin in wanted if plugin in offered), None)
+
+
+def library(cluster: Cluster) -> str:
+    """How the ranks' MPI library describes itself."""
+    return _library((*cluster.prefix, cluster.python or sys.executable))
+
+
+def check_plugin(cluster: Cluster) -> None:
+    if cluster.mpi and cluster.mpi not in (offered := discovery.mpi_plugins()):
+        raise InputError(
+            f"cluster.mpi={cluster.mpi} is not a plugin of this Slurm, which has "
+            f"{', '.join(offered)}. Unset it to take the one that suits your MPI library."
+        )
+
+
+def plugin_advice(cluster: Cluster) -> str:
+    """For ranks that died before they had met."""
+    if cluster.launcher == "local":
+        return "Check that mpiexec belongs to the MPI library that mpi4py loads."
+    return (
+        f"If MPI did not start, change cluster.mpi (now {cluster.mpi or 'unset'}): MPICH takes "
+        "pmi2, Open MPI takes pmix, and Cray's takes cray_shasta."
+    )
+
+
+@cache
+def _library(python: tuple[str, ...]) -> str:
+    return ask(*python, "-P", "-c", _PRINT_LIBRARY).strip("\0\n ")

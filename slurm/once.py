@@ -1,0 +1,34 @@
+"""Runs a program on every device once, here or as a job, with no restarts."""
+
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from conf.cluster_keys import Cluster
+from conf.files import read_document, write_document
+from conf.keys import build
+from slurm.environment import python_module
+from slurm.ranks import Ranks
+
+
+def run_once(
+    cluster: Cluster, program: Sequence[str], log: Path, echo: Callable[[str], None] | None = None
+) -> int:
+    """The exit status of mpiexec or srun."""
+    with Ranks(cluster, program, log, echo=echo) as ranks:
+        while (status := ranks.wait(60)) is None:
+            pass
+    return status
+
+
+def job_command(cluster: Cluster, program: Sequence[str], log: Path) -> list[str]:
+    """What a job runs to do the same. The MPI plugin is chosen there, after the site's set-up."""
+    request = log.with_name(f"{log.stem}-job.json")
+    write_document(request, {"cluster": asdict(cluster), "program": list(program), "log": str(log)})
+    return python_module("slurm.once", request)
+
+
+if __name__ == "__main__":
+    saved = read_document(Path(sys.argv[1]))
+    sys.exit(bool(run_once(build(Cluster, saved["cluster"]), saved["program"], Path(saved["log"]))))

@@ -1,0 +1,95 @@
+"""The state of jobs. It comes from squeue, which neither needs accounting nor lags."""
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from slurm.commands import SlurmError, ask
+from slurm.parsing import parse_duration
+
+_ENDED = {
+    *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL"),
+    *("OUT_OF_MEMORY", "PREEMPTED", "REVOKED", "TIMEOUT"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobState:
+    # An array's task is ARRAY_TASK.
+    id: str
+    name: str
+    state: str
+    reason: str
+    seconds_left: float
+    # When it started, or when Slurm expects it to.
+    start: str
+
+    @property
+    def ended(self) -> bool:
+        return self.state in _ENDED
+
+
+def my_jobs() -> dict[str, JobState]:
+    """All of this user's jobs in one call, with those that ended in the last few minutes."""
+    return _squeue(f"--user={os.getuid()}")
+
+
+def job_state(job: str) -> JobState | None:
+    try:
+        return _squeue(f"--jobs={job}").get(job)
+    except SlurmError as error:
+        if "Invalid job id" in str(error):
+            return None
+        raise
+
+
+def final_states(jobs: Iterable[str]) -> dict[str, str]:
+    """How jobs that have left the queue ended, in one call; nothing without accounting."""
+    ids = ",".join(sorted({job.partition("_")[0] for job in jobs}))
+    try:
+        text = ask("sacct", "-nPX", "--format=JobID,State", f"--jobs={ids}") if ids else ""
+    except SlurmError:
+        return {}
+    rows = (line.split("|") for line in text.splitlines() if "|" in line)
+    return {job: state.split()[0] for job, state in rows}
+
+
+def own_job() -> str | None:
+    """This process's job. A task's plain id may be its array's, which would name every task."""
+    if array := os.environ.get("SLURM_ARRAY_JOB_ID"):
+        return f"{array}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    return os.environ.get("SLURM_JOB_ID")
+
+
+def cancel(*jobs: str) -> None:
+    ask("scancel", *jobs)
+
+
+def requeue(job: str) -> None:
+    ask("scontrol", "requeue", job)
+
+
+def pauses(longest: float) -> Iterator[float]:
+    """Seconds between polls: a quarter of the wait so far, so a long wait costs Slurm little."""
+    waited = 0.0
+    while True:
+        pause = min(max(1.0, waited / 4), longest)
+        waited += pause
+        yield pause
+
+
+def _squeue(selection: str) -> dict[str, JobState]:
+    columns = "--format=%i|%T|%L|%S|%r|%j"
+    text = ask("squeue", "--noheader", "--all", "--array", "--states=all", columns, selection)
+    rows = (line.split("|", 5) for line in text.splitlines() if line.count("|") >= 5)
+    return {
+        job: JobState(
+            id=job,
+            name=name,
+            state=state,
+            reason="" if reason == "None" else reason,
+            seconds_left=parse_duration(left),
+            start=start,
+        )
+        for job, state, left, start, reason, name in rows
+    }

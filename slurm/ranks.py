@@ -1,0 +1,136 @@
+"""One start of the ranks: their output, their end, and the processes that they leave."""
+
+import os
+import select
+import signal
+import subprocess
+import time
+import uuid
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from types import TracebackType
+
+from conf.cluster_keys import Cluster
+from conf.errors import InputError
+from slurm import environment
+from slurm.mpi import start_command
+
+# Every descendant inherits it, also one that changes its session or outlives its parent.
+MARK = "RESHARD_RANKS"
+_SRUN_GRACE_SECONDS = 45
+# Leaves the starter nothing to outlive us with, even if we are killed outright.
+_PR_SET_PDEATHSIG = 1
+
+
+class Ranks:
+    """A context that starts `program` on every device, and ends all of it on the way out."""
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        program: Sequence[str],
+        log: Path,
+        *,
+        echo: Callable[[str], None] | None = None,
+        workdir: str | None = None,
+    ) -> None:
+        self.tail: deque[str] = deque(maxlen=30)
+        self._log, self._echo = log, echo
+        self._through_srun = cluster.launcher == "slurm"
+        self._secrets = environment.secrets()
+        self._token = uuid.uuid4().hex
+        self._unfinished_line = b""
+        command = start_command(cluster, program)
+        try:
+            self._process = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                cwd=workdir if workdir and os.path.isdir(workdir) else None,
+                env=environment.for_ranks(cluster) | {MARK: self._token},
+                # Ctrl-C must reach only us: mpiexec and srun would kill the ranks unsaved.
+                start_new_session=True,
+                preexec_fn=_die_with_parent(),
+            )
+        except OSError as error:
+            raise InputError(f"{command[0]} cannot be started: {error.strerror}.") from None
+        assert self._process.stdout
+        self._output = self._process.stdout
+
+    def __enter__(self) -> "Ranks":
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if self._through_srun and self._process.poll() is None:
+            # srun answers this by killing its step on every node.
+            self._process.terminate()
+            self._process.send_signal(signal.SIGCONT)
+            self.wait(_SRUN_GRACE_SECONDS)
+        self._process.kill()
+        self._process.wait()
+        _kill_marked(f"{MARK}={self._token}".encode())
+        while self._relay(0):
+            pass
+        self._output.close()
+
+    def wait(self, seconds: float) -> int | None:
+        """Relay output for this long at most. The exit status, once there is one."""
+        deadline = time.monotonic() + seconds
+        while self._process.poll() is None and (left := deadline - time.monotonic()) > 0:
+            if not self._relay(min(left, 0.2)):
+                time.sleep(0.01)  # At the end of the output, select no longer waits.
+        return self._process.poll()
+
+    def _relay(self, timeout: float) -> bool:
+        if not select.select([self._output], [], [], timeout)[0]:
+            return False
+        chunk = os.read(self._output.fileno(), 1 << 16)
+        *complete, self._unfinished_line = (self._unfinished_line + chunk).split(b"\n")
+        if not chunk and self._unfinished_line:
+            complete, self._unfinished_line = [self._unfinished_line], b""
+        lines = [
+            environment.redact(raw.decode(errors="replace"), self._secrets) for raw in complete
+        ]
+        self.tail.extend(lines)
+        append_to_log(self._log, lines)
+        if self._echo:
+            for line in lines:
+                self._echo(line)
+        return bool(chunk)
+
+
+def append_to_log(log: Path, lines: Sequence[str]) -> None:
+    """A full disk must not take down the process that is to report it."""
+    with suppress(OSError), log.open("a", encoding="utf-8", errors="replace") as file:
+        file.writelines(line + "\n" for line in lines)
+
+
+def _die_with_parent() -> Callable[[], object] | None:
+    import ctypes
+
+    prctl = getattr(ctypes.CDLL(None), "prctl", None)
+    return (lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)) if prctl else None
+
+
+def _kill_marked(mark: bytes) -> None:
+    """SIGKILL also ends a stopped process. Go on until none is left, as one may be forking."""
+    deadline = time.monotonic() + 30
+    while (marked := _marked(mark)) and time.monotonic() < deadline:
+        for pid in marked:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        time.sleep(0.02)
+
+
+def _marked(mark: bytes) -> list[int]:
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            if mark in (process / "environ").read_bytes():
+                found.append(int(process.name))
+    return found

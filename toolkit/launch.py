@@ -1,0 +1,61 @@
+"""Check the input, profile the devices, search a plan, and train.
+
+  python -m toolkit.launch --config-name demo
+  python -m toolkit.launch cluster=h100 cluster.nodes=2 models.actor.path=MODEL \\
+      data.path=prompts.jsonl reward.fn=reward.py:score run_dir=runs/first
+  python -m toolkit.launch --multirun train.lr=1e-6,3e-6 run_dir=runs/rates
+
+The same command with the same run_dir resumes, and a larger train.steps extends a finished run.
+Exit status: 0 done, stopped on request or submitted; 1 a failed run; 2 bad input.
+"""
+
+import argparse
+import json
+import sys
+from contextlib import nullcontext, redirect_stdout
+from dataclasses import replace
+from typing import Any
+
+from conf.schema import Config
+from toolkit import cli
+
+
+def main(argv: list[str]) -> int:
+    parser = cli.config_parser("launch", __doc__)
+    parser.add_argument(
+        "--multirun",
+        "-m",
+        action="store_true",
+        help="one run for each combination of values such as a,b or range(1,4), in run_dir/N",
+    )
+    arguments = parser.parse_intermixed_args(argv)
+    configs = _sweep(arguments) if arguments.multirun else [cli.config_from(arguments)]
+
+    from toolkit.lifecycle.launching import launch_all, rehearse_all
+
+    as_json, dry_run = configs[0].json, configs[0].dry_run
+    results: list[dict[str, Any]]
+    with redirect_stdout(sys.stderr) if as_json or dry_run else nullcontext():
+        results, status = (rehearse_all(configs), 0) if dry_run else launch_all(configs)
+    if as_json:
+        print(json.dumps({"runs": results} if arguments.multirun else results[0]))
+    elif dry_run:
+        print("\n".join(result["script"] for result in results), end="")
+    return status
+
+
+def _sweep(arguments: argparse.Namespace) -> list[Config]:
+    from toolkit.lifecycle.run import new_run_dir
+    from toolkit.lifecycle.sweep import expand
+
+    cells = expand(arguments.overrides)
+    configs = [cli.config_from(arguments, overrides) for overrides in cells]
+    folder = configs[0].run_dir or new_run_dir("sweep")
+    for number, overrides in enumerate(cells):
+        varied = [each for each in overrides if each not in arguments.overrides]
+        print(f"{folder}/{number}: {' '.join(varied)}", file=sys.stderr)
+    return [replace(each, run_dir=f"{folder}/{number}") for number, each in enumerate(configs)]
+
+
+if __name__ == "__main__":
+    cli.run(main)

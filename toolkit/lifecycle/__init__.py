@@ -1,0 +1,1 @@
+"""The life of a run: preparing its folder, starting its jobs, and keeping them going."""

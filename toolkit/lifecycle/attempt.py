@@ -1,0 +1,166 @@
+"""Watches one start of a run's ranks until they end, and says why they did."""
+
+import math
+import signal
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from conf.schema import Config
+from search.plan.plan import Prediction
+from slurm import mpi, queue
+from slurm.commands import SlurmError
+from slurm.ranks import Ranks
+from toolkit.lifecycle.jobs import spell, warning_seconds
+from toolkit.lifecycle.run import Run
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+# After a rank has failed, and after the master's last word, the ranks get this long to go.
+_FAILED_GRACE_SECONDS = 5
+_DONE_GRACE_SECONDS = 60
+_FULL_DISK = ("No space left on device", "Disk quota exceeded")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ending:
+    """A restart may cure a `crash`, and never an `error`."""
+
+    kind: Literal["finished", "stopped", "error", "crash"]
+    message: str = ""
+    details: str = ""
+
+
+class Warnings:
+    """Signals, and the job's clock. Slurm's own warning is late or early by up to a minute."""
+
+    def __init__(self, config: Config, predicted: Prediction) -> None:
+        self.signals: list[int] = []
+        self._config, self._predicted = config, predicted
+        self._limit = _seconds_left()
+        self._end = time.monotonic() + self._limit
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        # Under nohup a hang-up is to stay ignored.
+        nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        before = {
+            number: signal.signal(number, lambda number, _: self.signals.append(number))
+            for number in _SIGNALS
+            if not (nohup and number == signal.SIGHUP)
+        }
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def note_pace(self, step_seconds: float | None) -> None:
+        if step_seconds and step_seconds > self._predicted.step_seconds:
+            self._predicted = replace(self._predicted, step_seconds=step_seconds)
+
+    @property
+    def raised(self) -> bool:
+        if not self.signals and self._end - time.monotonic() <= self._lead:
+            # An administrator may have granted more time.
+            if self._lead < (left := _seconds_left()) < math.inf:
+                self._end = time.monotonic() + left
+            else:
+                self.signals.append(signal.SIGUSR2)
+        return bool(self.signals)
+
+    @property
+    def near_the_limit(self) -> bool:
+        return self._end - time.monotonic() <= self._lead + 15
+
+    @property
+    def _lead(self) -> float:
+        return warning_seconds(self._config, self._predicted, self._limit)
+
+    @property
+    def insisted(self) -> bool:
+        return self.signals.count(signal.SIGINT) > 1
+
+
+def watch(
+    ranks: Ranks, run: Run, config: Config, warnings: Warnings, say: Callable[[str], None]
+) -> Ending:
+    pulse, asked, give_up_at = _Pulse(run, config), False, math.inf
+    cut_short: Ending | None = None
+    with ranks:
+        while (status := ranks.wait(0.5)) is None and time.monotonic() < give_up_at:
+            progress = run.load_progress()
+            warnings.note_pace(progress and progress.step_seconds)
+            if warnings.insisted or (not progress and (warnings.raised or run.user_wants_stop())):
+                cut_short = Ending(kind="stopped")
+                break
+            if warnings.raised and not asked:
+                asked = True
+                run.request_pause()
+                again = " Ctrl-C again ends it unsaved." * (signal.SIGINT in warnings.signals)
+                say(f"Saving at the next step, then stopping.{again}")
+            if silence := pulse.overdue():
+                message = f"The ranks gave no sign of life for {spell(silence)}."
+                cut_short = Ending(kind="crash", message=message)
+                break
+            if run.first_failure():
+                give_up_at = min(give_up_at, time.monotonic() + _FAILED_GRACE_SECONDS)
+            elif progress and progress.state != "running":
+                give_up_at = min(give_up_at, time.monotonic() + _DONE_GRACE_SECONDS)
+    return _ending(run, config, status, "\n".join(ranks.tail), cut_short)
+
+
+def _ending(
+    run: Run, config: Config, status: int | None, output: str, cut_short: Ending | None
+) -> Ending:
+    progress = run.load_progress()
+    failure = run.first_failure()
+    if progress and progress.state == "finished":
+        return Ending(kind="finished")
+    if failure and failure.kind == "error":
+        message = f"Rank {failure.rank} failed: {failure.message}"
+        return Ending(kind="error", message=message, details=failure.traceback)
+    if progress and progress.state == "stopped":
+        return Ending(kind="stopped")
+    if cut_short:
+        return cut_short
+    if full := next((text for text in _FULL_DISK if text in output), None):
+        message = f"{full}, under {run.path}. Free some space, and launch again."
+        return Ending(kind="error", message=message, details=output)
+    if failure and failure.kind == "hang":
+        message = f"Rank {failure.rank} reports a hang: {failure.message}"
+        return Ending(kind="crash", message=message, details=failure.traceback)
+    message = f"A rank was killed or crashed (exit status {status})."
+    if not progress and not failure:
+        message += f" Training had not begun. {mpi.plugin_advice(config.cluster)}"
+    return Ending(kind="crash", message=message, details=output)
+
+
+class _Pulse:
+    """The ranks watch each other. This is for when none can: all frozen, or only one."""
+
+    def __init__(self, run: Run, config: Config) -> None:
+        self._file, self._limits = run.logs / "heartbeat", config.watchdog
+        self._file.unlink(missing_ok=True)
+        self._stamp: int | None = None
+        self._since = time.monotonic()
+
+    def overdue(self) -> float:
+        """The length of the silence, once it is too long. No two nodes' clocks are compared."""
+        # Opening the file makes NFS fetch its time afresh.
+        with suppress(OSError), self._file.open():
+            if (stamp := self._file.stat().st_mtime_ns) != self._stamp:
+                self._stamp, self._since = stamp, time.monotonic()
+        allowed = 2 * self._limits.silent_seconds
+        if self._stamp is None:
+            allowed += max(self._limits.least_seconds, 120)
+        silence = time.monotonic() - self._since
+        return silence if silence > allowed else 0
+
+
+def _seconds_left() -> float:
+    with suppress(SlurmError):
+        if (job := queue.own_job()) and (state := queue.job_state(job)):
+            return state.seconds_left
+    return math.inf

@@ -1,0 +1,97 @@
+"""What the commands print about a run."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from typing import Any
+
+from slurm.queue import JobState
+from toolkit.lifecycle.jobs import spell
+from toolkit.lifecycle.run import Run
+from toolkit.lifecycle.standing import Standing
+
+# For the log only: process ids, and mpiexec's banner when a rank has failed.
+_NOISE = re.compile(r"rank \d+: pid \d+ on |=( |=|$)|$|YOUR APPLICATION|This typically|Please see")
+
+
+def say(text: str) -> None:
+    """A closed terminal or pipe must not end a run."""
+    with suppress(OSError):
+        print(text, flush=True)
+
+
+def relay(line: str) -> None:
+    if not _NOISE.match(line):
+        say(line)
+
+
+@contextmanager
+def working(text: str) -> Iterator[Callable[[str], None]]:
+    """A spinner on a terminal, and nothing elsewhere. Yields what changes its text."""
+    from rich.console import Console
+    from rich.text import Text
+
+    with Console(stderr=True).status(Text(text)) as spinner:
+        yield lambda news: spinner.update(Text(news))
+
+
+def waiting_line(job: JobState) -> str:
+    if job.state != "PENDING":
+        return f"Job {job.id} is {job.state.lower()}."
+    start = f"; Slurm expects to start it at {job.start}" if job.start != "N/A" else ""
+    return f"Job {job.id} is queued{f' ({job.reason})' if job.reason else ''}{start}."
+
+
+def summary(run: Run, standing: Standing) -> dict[str, Any]:
+    """What `json=true` prints."""
+    metrics = run.read_metrics()
+    ends = {"first": metrics[0], "last": metrics[-1]} if metrics else {}
+    return {
+        **asdict(standing),
+        **{
+            f"{end}_{name}": ends.get(end, {}).get(name)
+            for name in ("reward", "loss")
+            for end in ("first", "last")
+        },
+        "export": {
+            path.parent.name: str(path.parent)
+            for path in sorted(run.export.glob("[!.]*/config.json"))
+            if standing.state == "finished"
+        },
+    }
+
+
+def describe(run: Run, standing: Standing) -> str:
+    facts = summary(run, standing)
+    steps = f" at step {standing.step} of {standing.steps}" if standing.steps else ""
+    rows = [("run", standing.run_dir), ("state", standing.state + steps)]
+    if standing.job:
+        rows.append(("job", _job_text(standing)))
+    if not standing.ended and standing.seconds_left:
+        rows.append(("time left", f"about {spell(standing.seconds_left)} of training"))
+    if standing.checkpoint_step:
+        rows.append(("checkpoint", f"step {standing.checkpoint_step}"))
+    for name in ("reward", "loss"):
+        first, last = facts[f"first_{name}"], facts[f"last_{name}"]
+        if first is not None and last is not None:
+            rows.append((name, f"{first:.4g} at the first step, {last:.4g} at the last"))
+            break
+    rows += [("export", path) for path in facts["export"].values()]
+    if standing.state == "failed":
+        rows.append(("logs", str(run.logs)))
+    lines = [f"{name:<12}{text}" for name, text in rows]
+    lines += filter(None, [standing.details.rstrip() if standing.ended else "", standing.message])
+    if standing.state in ("stopped", "cancelled"):
+        lines.append("The same launch command, with this run_dir, goes on from here.")
+    return "\n".join(lines)
+
+
+def _job_text(standing: Standing) -> str:
+    notes = [
+        standing.job_state,
+        standing.reason and f"waiting for {standing.reason}",
+        standing.expected_start and f"expected to start at {standing.expected_start}",
+        standing.job_seconds_left and f"{spell(standing.job_seconds_left)} to its time limit",
+    ]
+    return ", ".join(str(note) for note in [standing.job, *notes] if note)

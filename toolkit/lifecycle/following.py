@@ -1,0 +1,76 @@
+"""Waits for jobs. Files are read often, and Slurm is asked seldom."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from slurm import queue
+from slurm.commands import SlurmError
+from slurm.queue import JobState
+from toolkit.lifecycle.display import relay, say, waiting_line
+from toolkit.lifecycle.run import Run
+from toolkit.lifecycle.standing import Standing, find_job, standing_of
+
+# A controller that restarts is back well within this long.
+_PATIENCE_SECONDS = 900
+
+
+class LogReader:
+    """Prints the lines that are added to a log from now on."""
+
+    def __init__(self, log: Path) -> None:
+        self._log = log
+        self._position = log.stat().st_size if log.exists() else 0
+
+    def relay(self) -> None:
+        if self._log.exists():
+            with self._log.open("rb") as file:
+                file.seek(self._position)
+                for line in file:
+                    if line.endswith(b"\n"):
+                        self._position += len(line)
+                        relay(line.decode(errors="replace").rstrip("\n"))
+
+
+def wait_for_job(
+    look: Callable[[], JobState | None],
+    reader: LogReader,
+    poll_seconds: float,
+    nearly_done: Callable[[], bool] = lambda: False,
+) -> JobState | None:
+    """The job's last state. Once `nearly_done()`, Slurm is asked promptly again."""
+    pauses, told, hurried, answered = queue.pauses(poll_seconds), "", False, time.monotonic()
+    while True:
+        try:
+            job, answered = look(), time.monotonic()
+        except SlurmError:
+            if time.monotonic() - answered > _PATIENCE_SECONDS:
+                raise
+        else:
+            reader.relay()
+            if not job or job.ended:
+                return job
+            if job.state != "COMPLETING" and told != (told := job.state + job.reason):
+                say(waiting_line(job))
+        until = time.monotonic() + next(pauses)
+        while time.monotonic() < until:
+            time.sleep(0.25)
+            reader.relay()
+            if not hurried and nearly_done():
+                hurried, pauses = True, queue.pauses(poll_seconds)
+                break
+
+
+def follow(run: Run, poll_seconds: float, reader: LogReader | None = None) -> Standing:
+    """Wait until the run has ended, through requeues and from a search job to its successor."""
+    reader = reader or LogReader(run.train_log)
+
+    def has_last_word() -> bool:
+        return bool((outcome := run.outcome()) and outcome.final)
+
+    while True:
+        wait_for_job(lambda: find_job(run.submission()), reader, poll_seconds, has_last_word)
+        if (standing := standing_of(run)).ended:
+            reader.relay()
+            return standing
+        time.sleep(1)

@@ -1,0 +1,120 @@
+"""The Slurm jobs that train run folders: what they ask for, alone or as arrays."""
+
+import math
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from conf.cluster_keys import slurm_seconds
+from conf.files import write_atomically, write_document
+from conf.schema import Config
+from search.plan.plan import Prediction, load_plan
+from slurm import batch, mpi
+from slurm.batch import Job
+from slurm.environment import python_module
+from toolkit.lifecycle.run import Run, Stage
+
+_SUPERVISOR = "toolkit.lifecycle.supervisor"
+# Starting the ranks and loading the weights, which the plan does not predict.
+_START_SECONDS = 600
+
+
+def ranks_program(config: Config, run: Run) -> list[str]:
+    return python_module("runtime.main", run.path, python=config.cluster.python)
+
+
+def warning_seconds(config: Config, predicted: Prediction, limit_seconds: float) -> float:
+    """Time to end the steps under way and to save, twice over; at most a third of the limit."""
+    needed = 2 * (2 * predicted.step_seconds + predicted.save_seconds) + 60
+    return min(config.cluster.warning_seconds or needed, limit_seconds / 3, 86400)
+
+
+def training_job(config: Config, run: Run, predicted: Prediction) -> Job:
+    cluster, host_gb = config.cluster, predicted.host_memory_gb_per_node
+    work = (config.train.steps - run.saved_step) * predicted.step_seconds + predicted.save_seconds
+    asked = slurm_seconds(cluster.time) if cluster.time else 1.5 * work + _START_SECONDS
+    too_short = cluster.least_time and asked < slurm_seconds(cluster.least_time)
+    time = cluster.time if cluster.time and not too_short else batch.time_for(cluster, asked)
+    return Job(
+        name=run.job_name("train"),
+        cluster=cluster,
+        command=python_module(_SUPERVISOR, run.path),
+        logs=run.logs,
+        time=time,
+        memory_gb=batch.memory_for(cluster, 1.25 * host_gb + 2, host_gb) if host_gb else None,
+        warning_seconds=warning_seconds(config, predicted, slurm_seconds(time)),
+    )
+
+
+def described(job: Job, config: Config, run: Run) -> Job:
+    """The job with a comment that shows the srun line, as far as this node can tell it."""
+    command = mpi.start_command(batch.with_cpus(config.cluster), ranks_program(config, run))
+    return replace(
+        job, comment=f"The supervisor runs, and restarts if need be:\n{shlex.join(command)}"
+    )
+
+
+def submit(run: Run, stage: Stage, job: Job, **details: Any) -> str:
+    """A launch that dies at any point of this leaves enough for the next to find the job."""
+    write_atomically(run.logs / f"{stage}.sh", batch.script(job))
+    run.record(stage, name=job.name, **details)
+    job_id = batch.submit(job)
+    run.record(stage, name=job.name, job=job_id, **details)
+    return job_id
+
+
+def submit_run(run: Run, *, after_end: Sequence[str] = ()) -> str:
+    """Queue the training of a written run folder."""
+    return submit(run, "train", replace(saved_job(run), after_end=after_end))
+
+
+def submit_array(
+    runs: Sequence[Run], folder: Path, *, at_once: int | None = None, after_end: Sequence[str] = ()
+) -> list[str]:
+    """Queue written run folders that share their `cluster` keys; the ids of the arrays.
+
+    Each task asks for the most time and memory that any run needs. Where Slurm's limit on an
+    array's size takes several, each waits for the one before, so that `at_once` holds overall.
+    """
+    size, arrays = batch.largest_array(), []
+    for start in range(0, len(runs), size):
+        part = runs[start : start + size]
+        jobs = [saved_job(run) for run in part]
+        name = part[0].job_name("array")
+        listing = folder / f"{name}.json"
+        write_document(listing, {"runs": [str(run.path) for run in part]})
+        array = replace(
+            max(jobs, key=lambda job: slurm_seconds(job.time)),
+            name=name,
+            command=python_module(_SUPERVISOR, "--array", listing),
+            logs=folder,
+            memory_gb=max(job.memory_gb or 0 for job in jobs),
+            tasks=len(part),
+            at_once=at_once,
+            after_end=after_end,
+        )
+        for run in part:
+            run.record("train", name=name)
+        arrays.append(batch.submit(array))
+        for task, run in enumerate(part):
+            run.record("train", name=name, job=f"{arrays[-1]}_{task}")
+        after_end = arrays[-1:] if at_once else after_end
+    return arrays
+
+
+def saved_job(run: Run) -> Job:
+    return training_job(Config.load(run.config), run, load_plan(run.plan)[0].predicted)
+
+
+def spell(seconds: float) -> str:
+    """A duration in its two largest units."""
+    if math.isinf(seconds):
+        return "no limit"
+    left, parts = round(seconds), []
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60), ("s", 1)):
+        count, left = divmod(left, size)
+        if count or parts:
+            parts.append(f"{count} {unit}" if count else "")
+    return " ".join(filter(None, parts[:2])) or "0 s"

@@ -1,0 +1,63 @@
+"""Launches the runs of one command, follows them, and tells how they ended."""
+
+import shlex
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from typing import Any
+
+from conf.errors import InputError
+from conf.schema import Config
+from slurm.commands import SlurmError
+from toolkit.inputs import Checked
+from toolkit.lifecycle import pipeline, stages
+from toolkit.lifecycle.display import describe, say, summary
+from toolkit.lifecycle.following import LogReader, follow
+from toolkit.lifecycle.run import Run, RunError
+from toolkit.lifecycle.standing import Standing, standing_of
+
+
+def rehearse_all(configs: Sequence[Config]) -> list[dict[str, Any]]:
+    return [pipeline.rehearse(stages.check(config)) for config in configs]
+
+
+def launch_all(configs: Sequence[Config]) -> tuple[list[dict[str, Any]], int]:
+    """Each run's summary, and the exit status. All are checked before the first one starts."""
+    checked = [stages.check(config) for config in configs]
+    runs = [Run(str(each.config.run_dir)) for each in checked]
+    readers = [LogReader(run.train_log) for run in runs]
+    standings: list[Standing] = []
+    try:
+        for each, run in zip(checked, runs, strict=True):
+            standings.append(_launch(each, run, one_of_many=len(runs) > 1))
+        for index, (config, run) in enumerate(zip(configs, runs, strict=True)):
+            if config.wait and not standings[index].ended:
+                standings[index] = follow(run, config.cluster.poll_seconds, readers[index])
+    except KeyboardInterrupt:
+        for run in runs[: len(standings) + 1]:
+            if run.logs.exists():
+                _tell(run, standing_of(run))
+        raise
+    for run, standing in zip(runs, standings, strict=True):
+        _tell(run, standing)
+    results = [summary(run, standing) for run, standing in zip(runs, standings, strict=True)]
+    return results, max(standing.exit_status for standing in standings)
+
+
+def _launch(checked: Checked, run: Run, *, one_of_many: bool) -> Standing:
+    """In a sweep, a run that cannot be planned stops no other."""
+    try:
+        return pipeline.launch(checked)
+    except (RunError, SlurmError, InputError, OSError) as error:
+        if isinstance(error, InputError) and not one_of_many:
+            raise
+        return Standing(run_dir=str(run.path), state="failed", message=str(error))
+
+
+def _tell(run: Run, standing: Standing) -> None:
+    with redirect_stdout(sys.stderr if standing.exit_status else sys.stdout):
+        say(f"\n{describe(run, standing)}")
+        if standing.state == "profiling":
+            say("The job goes on. The same launch command, with this run_dir, picks it up.")
+        elif not standing.ended:
+            say(f"Follow it with: python -m toolkit.status {shlex.quote(str(run.path))}")

@@ -1,0 +1,186 @@
+"""A launch from end to end: check, profile, search, and train here or submit."""
+
+import shlex
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from conf.cluster_keys import slurm_seconds
+from conf.errors import InputError
+from conf.schema import Config
+from search.plan.plan import Prediction
+from slurm import batch, discovery, mpi, queue
+from slurm.batch import Job
+from slurm.commands import SlurmError
+from slurm.environment import python_module
+from toolkit import cli, planning
+from toolkit.inputs import Checked
+from toolkit.lifecycle import jobs, profiling, stages
+from toolkit.lifecycle.display import relay, say
+from toolkit.lifecycle.locks import holding, is_held
+from toolkit.lifecycle.resume import Resumption, check_resume
+from toolkit.lifecycle.run import Outcome, Run, RunError
+from toolkit.lifecycle.standing import Standing, reachable_standing, standing_of
+from toolkit.lifecycle.supervisor import supervise
+
+_SEARCH_MEMORY_GB = 4
+
+
+def launch(checked: Checked, *, in_search_job: bool = False) -> Standing:
+    """Returns once the run has ended, if its ranks run here, and else once it is queued."""
+    config, run = checked.config, Run(str(checked.config.run_dir))
+    here = not in_search_job and runs_here(config)
+    with _only_launch(run) as alone:
+        standing = reachable_standing(run)
+        busy = standing.state in ("searching", "queued", "running")
+        resumption = _resumption(checked, run)
+        if not alone or (busy and not (in_search_job and standing.job == queue.own_job())):
+            say("This run is already under way; no second job is started.")
+            if resumption.changes:
+                say(f"To apply {'; '.join(resumption.changes)}: stop it, and launch again.")
+            return standing
+        if resumption.finished:
+            say(f"This run has finished {resumption.step} steps. A larger train.steps extends it.")
+            return replace(standing, state="finished", message="", details="")
+        _check_slurm(config, run, here)
+        run.forget_outcome()
+        if resumption.step:
+            say(f"Resuming from step {resumption.step}.")
+        for change in resumption.changes:
+            say(f"  changed {change}")
+        if config.cluster.search_job and not (here or in_search_job or resumption.plan):
+            _submit_search(checked, run)
+            return standing_of(run)
+        _prepare(checked, run, resumption, here)
+        if here:
+            return _train_here(run)
+        job = jobs.saved_job(run)
+        job_id = jobs.submit(run, "train", job)
+        limit = f"{job.time} ({jobs.spell(slurm_seconds(job.time))})"
+        say(f"Submitted training job {job_id}, with a time limit of {limit}.")
+        return standing_of(run)
+
+
+def runs_here(config: Config) -> bool:
+    """Whether the ranks start under this process: by mpiexec, or as steps of this allocation."""
+    return config.cluster.launcher == "local" or bool(discovery.current_allocation(config.cluster))
+
+
+def rehearse(checked: Checked) -> dict[str, Any]:
+    """What a launch would do, with no job and no write to the run folder."""
+    config, run = checked.config, Run(str(checked.config.run_dir))
+    resumption = _resumption(checked, run)
+    choice = None
+    if profile := profiling.find_profile(checked):
+        planning.show(choice := stages.choose_plan(checked, profile, resumption.plan))
+    else:
+        say("A launch would profile first, and set the memory, the warning and any unset time.")
+    if runs_here(config):
+        command = mpi.start_command(config.cluster, jobs.ranks_program(config, run))
+        script = f"#!/bin/bash\n{shlex.join(command)}\n"
+    else:
+        job = jobs.training_job(config, run, choice.plan.predicted if choice else Prediction())
+        script = batch.script(jobs.described(job, config, run))
+        say(f"The time limit is {job.time} ({jobs.spell(slurm_seconds(job.time))}).")
+    plan = choice.summary() if choice else None
+    return {"run_dir": str(run.path), "state": "dry_run", "script": script, "plan": plan}
+
+
+@contextmanager
+def _only_launch(run: Run) -> Iterator[bool]:
+    """Yields False if another launch is training the run. Leaves the reason of a failure."""
+    is_new = not run.path.exists()
+    tell = cache(lambda: say("Another launch is preparing this run; waiting for it."))
+    with holding(run.launch_lock, lambda: is_held(run.supervisor_lock) or bool(tell())) as held:
+        try:
+            yield held
+        except (InputError, RunError) as error:
+            if is_new and not run.submission() and isinstance(error, InputError):
+                shutil.rmtree(run.logs, ignore_errors=True)
+                with suppress(OSError):
+                    run.path.rmdir()
+            elif held and not run.outcome() and standing_of(run).state == "preparing":
+                run.save_outcome(Outcome(state="failed", message=str(error)))
+            raise
+
+
+def _resumption(checked: Checked, run: Run) -> Resumption:
+    return check_resume(run, checked.config, checked.inputs, set(checked.graph.placed))
+
+
+def _check_slurm(config: Config, run: Run, here: bool) -> None:
+    """A request that Slurm will refuse is better refused before the profiling job."""
+    if config.cluster.launcher == "local":
+        mpi.find_mpiexec()
+        return
+    try:
+        discovery.partitions()
+        mpi.check_plugin(config.cluster)
+    except SlurmError as error:
+        raise InputError(
+            f"Slurm cannot be reached: {error}\nLaunch on a login node, or set cluster=local."
+        ) from None
+    if not here:
+        batch.check(jobs.training_job(config, run, Prediction()))
+
+
+def _prepare(checked: Checked, run: Run, resumption: Resumption, here: bool) -> None:
+    if resumption.plan and not profiling.find_profile(checked):
+        say("Keeping the run's plan.")
+        stages.write_run(checked, resumption.plan, None)
+        return
+    profile = profiling.obtain_profile(checked, run, here=here)
+    choice = stages.choose_plan(checked, profile, resumption.plan)
+    if resumption.step:
+        say("Keeping the run's plan." if resumption.plan else "Planned again.")
+    planning.show(choice)
+    stages.write_run(checked, choice.plan, profile)
+
+
+def _train_here(run: Run) -> Standing:
+    run.record("train")
+    outcome = supervise(run, echo=relay)
+    stages.wrap_up(run)
+    # On a full disk the outcome may not have reached the folder.
+    state: Any = outcome.state
+    return replace(standing_of(run), state=state, message=outcome.message, details=outcome.details)
+
+
+def _submit_search(checked: Checked, run: Run) -> None:
+    """The search job goes on with the launch, and submits the training job itself."""
+    config, after = checked.config, None
+    if not profiling.find_profile(checked):
+        after = profiling.queued_profiling_job(run) or profiling.submit_profiling_job(checked, run)
+    config.save(saved := run.logs / "search-config.yaml")
+    small = replace(config.cluster, nodes=1, devices_per_node=1, cpus_per_device=1, memory_gb=None)
+    if partition := config.cluster.search_partition:
+        small = replace(small, partition=partition, device="cpu", constraint=None, sbatch_args=[])
+    job = Job(
+        name=run.job_name("search"),
+        cluster=small,
+        command=["env", "HF_HUB_OFFLINE=1", *python_module("toolkit.lifecycle.pipeline", saved)],
+        logs=run.logs,
+        time=batch.time_for(small, 2 * config.search.seconds + 600),
+        memory_gb=None if config.cluster.memory_gb == 0 else _SEARCH_MEMORY_GB,
+        after_success=[after] if after else [],
+    )
+    job_id = jobs.submit(run, "search", job, after=after)
+    say(f"Submitted search job {job_id}, which will submit the training job. You can log out.")
+
+
+def _go_on_in_search_job(argv: list[str]) -> int:
+    config = Config.load(Path(argv[0]))
+    try:
+        launch(stages.check(config), in_search_job=True)
+    except (InputError, RunError) as error:
+        Run(str(config.run_dir)).save_outcome(Outcome(state="failed", message=str(error)))
+        raise
+    return 0
+
+
+if __name__ == "__main__":
+    cli.run(_go_on_in_search_job)

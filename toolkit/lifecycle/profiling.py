@@ -1,0 +1,90 @@
+"""Gets a profile: from a cache, or by a short job."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from conf.cluster_keys import Cluster
+from slurm import batch, mpi, once
+from slurm.batch import Job
+from slurm.environment import python_module
+from toolkit import planning
+from toolkit.lifecycle import jobs
+from toolkit.lifecycle.display import relay, say
+from toolkit.lifecycle.following import LogReader, wait_for_job
+from toolkit.lifecycle.run import Run, RunError, tail
+from toolkit.lifecycle.standing import find_job
+
+if TYPE_CHECKING:
+    from toolkit.inputs import Checked
+    from toolkit.planning import Profile
+
+_HOST_GB_PER_RANK = 8
+
+
+def find_profile(checked: "Checked") -> "Profile | None":
+    return planning.find_profile(checked.config, checked.graph, checked.shapes)
+
+
+def obtain_profile(checked: "Checked", run: Run, *, here: bool) -> "Profile":
+    """`here` runs the ranks under this process. The job's files go in the run's logs."""
+    if profile := find_profile(checked):
+        return profile
+    if earlier := queued_profiling_job(run):
+        say(f"Waiting for profiling job {earlier}, which an earlier launch submitted.")
+        _wait(checked, run)
+        if profile := find_profile(checked):
+            return profile
+    if here:
+        cluster, program, _ = _request(checked, run)
+        say(f"Profiling {cluster.devices} devices. The result is cached for later runs.")
+        how = f"exit status {once.run_once(cluster, program, run.profile_log, relay)}"
+    else:
+        job = submit_profiling_job(checked, run)
+        how = f"job {job}, {_wait(checked, run)}"
+        how += f"\n{output}" if (output := tail(run.job_output(job))) else ""
+    if profile := find_profile(checked):
+        return profile
+    raise RunError(
+        f"Profiling failed ({how}). {mpi.plugin_advice(checked.config.cluster)} "
+        f"The end of {run.profile_log}:\n{tail(run.profile_log)}"
+    )
+
+
+def queued_profiling_job(run: Run) -> str | None:
+    submission = run.submission()
+    job = find_job(submission) if submission and submission.stage == "profile" else None
+    return job.id if job and not job.ended else None
+
+
+def submit_profiling_job(checked: "Checked", run: Run) -> str:
+    cluster, program, minutes = _request(checked, run)
+    cluster = batch.with_cpus(cluster)
+    job = Job(
+        name=run.job_name("profile"),
+        cluster=cluster,
+        command=once.job_command(cluster, program, run.profile_log),
+        logs=run.logs,
+        time=batch.time_for(cluster, 60 * minutes),
+        memory_gb=batch.memory_for(cluster, _HOST_GB_PER_RANK * cluster.devices_per_node),
+    )
+    job_id = jobs.submit(run, "profile", job)
+    say(f"Submitted profiling job {job_id}. The result is cached for later runs.")
+    return job_id
+
+
+def _request(checked: "Checked", run: Run) -> tuple[Cluster, list[str], float]:
+    run.profile_log.unlink(missing_ok=True)
+    work = planning.profiling_job(
+        checked.config, checked.graph, checked.shapes, run.logs / "profile"
+    )
+    cluster = replace(work.config.cluster, nodes=work.nodes)
+    return cluster, python_module(work.module, *work.arguments, python=cluster.python), work.minutes
+
+
+def _wait(checked: "Checked", run: Run) -> str:
+    ended = wait_for_job(
+        lambda: find_job(run.submission()),
+        LogReader(run.profile_log),
+        checked.config.cluster.poll_seconds,
+    )
+    return ended.state if ended else "no longer in the queue"

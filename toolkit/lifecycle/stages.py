@@ -1,0 +1,71 @@
+"""The stages of a launch that need no job: check, plan, write the run folder, wrap up."""
+
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from conf.errors import InputError
+from conf.files import write_document
+from conf.schema import Config
+from runtime.data.rows import Rows
+from search.plan.plan import Plan
+from slurm import environment
+from toolkit import planning
+from toolkit.inputs import Checked, check_inputs
+from toolkit.lifecycle.display import working
+from toolkit.lifecycle.resume import sources_of
+from toolkit.lifecycle.run import Run, new_run_dir
+
+if TYPE_CHECKING:
+    from toolkit.planning import Choice, Profile
+
+
+def check(config: Config) -> Checked:
+    """Every check that needs no profile and no Slurm. It writes to the cache alone."""
+    run = Run(config.run_dir or new_run_dir(config.algorithm.get("name", "run")))
+    run.check_is_ours()
+    _check_no_secret(config)
+    with working("Checking the models and the data"):
+        checked = check_inputs(replace(config, run_dir=str(run.path)))
+        planning.check_plan_input(checked.config, checked.graph, checked.shapes)
+    return checked
+
+
+def choose_plan(checked: Checked, profile: "Profile", kept: Plan | None = None) -> "Choice":
+    """Search, or price the plan that a resumed run keeps."""
+    task = (checked.config, checked.graph, checked.shapes, profile)
+    rows = Rows(Path(checked.inputs.data))
+    if kept:
+        return planning.price_plan(*task, kept, rows)
+    with working("Planning") as progress:
+        return planning.choose_plan(*task, rows, progress)
+
+
+def write_run(checked: Checked, plan: Plan, profile: "Profile | None") -> Run:
+    """Make the folder that a supervisor trains. Without `profile`, the folder keeps its own."""
+    assert checked.config.run_dir
+    run = Run(checked.config.run_dir)
+    run.save_inputs(checked.inputs)
+    write_document(run.sources, sources_of(checked.inputs))
+    run.progress.unlink(missing_ok=True)
+    if profile:
+        profile.save(run.profile)
+    # The config comes last: if the launch dies before, the next one sees the same changes.
+    plan.save(run.plan)
+    checked.config.save(run.config)
+    return run
+
+
+def wrap_up(run: Run) -> None:
+    """After the last job, so that the next plan knows this run's lengths and times."""
+    planning.learn_from_run(run.path)
+
+
+def _check_no_secret(config: Config) -> None:
+    text = str(asdict(config))
+    for name, value in environment.secrets().items():
+        if value in text:
+            raise InputError(
+                f"The config holds the value of {name}, and is saved in the run folder. Leave it "
+                "out: jobs inherit your environment without it being written anywhere."
+            )

@@ -1,0 +1,158 @@
+"""Where a run stands, from its folder and Slurm's queue."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from conf.errors import InputError
+from conf.schema import Config
+from search.plan.plan import load_plan
+from slurm import queue
+from slurm.commands import SlurmError
+from slurm.queue import JobState
+from toolkit.lifecycle.locks import is_held
+from toolkit.lifecycle.run import Outcome, Run, Submission, tail
+
+State = Literal[
+    "preparing", "profiling", "searching", "queued", "running",
+    "finished", "stopped", "cancelled", "failed",
+]  # fmt: skip
+_ENDED = ("finished", "stopped", "cancelled", "failed")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Standing:
+    run_dir: str
+    state: State
+    step: int = 0
+    steps: int | None = None
+    checkpoint_step: int = 0
+    # Of training, by the latest step's time or else the predicted one.
+    seconds_left: float | None = None
+    job: str | None = None
+    job_state: str | None = None
+    # Why Slurm has not started the job, and when it expects to.
+    reason: str | None = None
+    expected_start: str | None = None
+    job_seconds_left: float | None = None
+    message: str = ""
+    details: str = ""
+
+    @property
+    def ended(self) -> bool:
+        return self.state in _ENDED
+
+    @property
+    def exit_status(self) -> int:
+        return int(self.state in ("failed", "cancelled"))
+
+
+def standing_of(run: Run, jobs: Mapping[str, JobState] | None = None) -> Standing:
+    """Give `queue.my_jobs()` as `jobs` to ask Slurm once for many runs."""
+    # The queue and the locks are read first: whatever had ended by then has left its outcome.
+    submission = run.submission()
+    job = find_job(submission, jobs)
+    supervised = is_held(run.supervisor_lock)
+    outcome = run.outcome() or Outcome(state="running")
+    standing = replace(_progress(run), job=job.id if job else submission and submission.job)
+    if submission and job and not job.ended and (job.state == "PENDING" or not outcome.final):
+        return _in_the_queue(standing, submission, job, outcome)
+    if outcome.state in ("finished", "stopped", "failed"):
+        return replace(
+            standing, state=outcome.state, message=outcome.message, details=outcome.details
+        )
+    if supervised:
+        return replace(standing, state="running", message=outcome.message)
+    if standing.state == "finished" or is_held(run.launch_lock):
+        return standing
+    return _without_a_last_word(run, standing, submission, job, ask_accounting=jobs is None)
+
+
+def reachable_standing(run: Run) -> Standing:
+    """The same, also on a machine without Slurm if the run has ended."""
+    try:
+        return standing_of(run)
+    except SlurmError as error:
+        if (outcome := run.outcome()) and outcome.final:
+            return standing_of(run, {})
+        raise InputError(f"{run.path} has a job, and Slurm cannot be reached: {error}") from None
+
+
+def find_job(
+    submission: Submission | None, jobs: Mapping[str, JobState] | None = None
+) -> JobState | None:
+    """By name too: ids come round again, and a launch may have died before it learnt the id."""
+    if not submission or not submission.name:
+        return None
+    jobs = queue.my_jobs() if jobs is None else jobs
+    if submission.job:
+        job = jobs.get(submission.job)
+        return job if job and job.name == submission.name else None
+    return next((j for j in jobs.values() if j.name == submission.name and not j.ended), None)
+
+
+def _progress(run: Run) -> Standing:
+    standing = Standing(run_dir=str(run.path), state="preparing", checkpoint_step=run.saved_step)
+    if not (run.config.exists() and run.plan.exists()):
+        return standing
+    progress, steps = run.load_progress(), Config.load(run.config).train.steps
+    step = progress.step if progress else standing.checkpoint_step
+    pace = (progress and progress.step_seconds) or load_plan(run.plan)[0].predicted.step_seconds
+    return replace(
+        standing,
+        state="finished" if progress and progress.state == "finished" else "preparing",
+        step=step,
+        steps=steps,
+        seconds_left=max(0, steps - step) * pace,
+    )
+
+
+def _in_the_queue(
+    standing: Standing, submission: Submission, job: JobState, outcome: Outcome
+) -> Standing:
+    waits = job.state not in ("RUNNING", "COMPLETING") or outcome.state == "requeued"
+    states: dict[str, State] = {
+        "profile": "profiling",
+        "search": "searching",
+        "train": "queued" if waits else "running",
+    }
+    return replace(
+        standing,
+        state=states[submission.stage],
+        job_state=job.state,
+        reason=job.reason or None,
+        expected_start=job.start if job.state == "PENDING" and job.start != "N/A" else None,
+        job_seconds_left=None if waits or math.isinf(job.seconds_left) else job.seconds_left,
+        message="" if outcome.final else outcome.message,
+    )
+
+
+def _without_a_last_word(
+    run: Run,
+    standing: Standing,
+    submission: Submission | None,
+    job: JobState | None,
+    *,
+    ask_accounting: bool,
+) -> Standing:
+    if not submission or not submission.job:
+        return replace(standing, state="cancelled", message="The launch was interrupted.")
+    state = job.state if job else None
+    if not state and ask_accounting:
+        state = queue.final_states([submission.job]).get(submission.job)
+    standing = replace(standing, job_state=state)
+    if submission.stage == "profile" and state in ("COMPLETED", None):
+        return replace(standing, state="cancelled", message="The launch ended after profiling.")
+    if submission.after and (job.reason if job else "").startswith("Dependency"):
+        message = f"The profiling job, {submission.after}, did not succeed."
+        return replace(standing, state="failed", message=message, details=tail(run.profile_log))
+    if state == "CANCELLED":
+        return replace(standing, state="cancelled", message=f"Job {submission.job} was cancelled.")
+    log = run.train_log if submission.stage == "train" else run.profile_log
+    return replace(
+        standing,
+        state="failed",
+        message=f"Job {submission.job} ended{f' as {state}' if state else ''} before its work did.",
+        details=tail(run.job_output(submission.job)) or tail(log),
+    )

@@ -1,0 +1,36 @@
+"""Stops a run, whichever stage it is in."""
+
+import time
+
+from slurm import queue
+from toolkit.lifecycle.display import say
+from toolkit.lifecycle.run import Outcome, Run
+from toolkit.lifecycle.standing import Standing, reachable_standing
+
+_LONGEST_PAUSE_SECONDS = 30
+
+
+def stop(run: Run, *, wait: bool = True) -> Standing:
+    if (standing := reachable_standing(run)).ended:
+        return standing
+    run.request_stop()
+    if standing.state == "running":
+        say("The run saves at its next step, then stops.")
+    # A job may go back to the queue, or a search job submit its successor, in the meantime.
+    for pause in queue.pauses(_LONGEST_PAUSE_SECONDS):
+        if standing.state in ("profiling", "searching", "queued"):
+            _cancel(run, standing)
+        elif not wait:
+            break
+        else:
+            time.sleep(pause)
+        if (standing := reachable_standing(run)).ended:
+            break
+    return standing
+
+
+def _cancel(run: Run, standing: Standing) -> None:
+    submission = run.submission()
+    queue.cancel(*filter(None, [standing.job, submission and submission.after]))
+    message = f"Stopped; job {standing.job} was cancelled while {standing.state}."
+    run.save_outcome(Outcome(state="stopped", message=message))

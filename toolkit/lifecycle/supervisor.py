@@ -1,0 +1,207 @@
+"""A job's main process: starts the ranks, starts them again, and hands the job back in time.
+
+python -P -m toolkit.lifecycle.supervisor RUN_DIR
+"""
+
+import os
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from conf.errors import InputError
+from conf.files import read_document
+from conf.schema import Config
+from search.plan.plan import load_plan
+from slurm import batch, environment, queue
+from slurm.commands import SlurmError, ask
+from slurm.ranks import Ranks, append_to_log
+from toolkit import cli
+from toolkit.lifecycle import jobs
+from toolkit.lifecycle.attempt import Ending, Warnings, watch
+from toolkit.lifecycle.locks import holding
+from toolkit.lifecycle.run import Outcome, Run
+
+# The lock of a supervisor whose node died lasts until the file server gives up on that node.
+_LOCK_SECONDS = 180
+# Freed when the ranks end, so that a full disk has room for the reason.
+_RESERVE_BYTES = 1 << 16
+
+
+def supervise(
+    run: Run, *, own_job: str | None = None, echo: Callable[[str], None] | None = None
+) -> Outcome:
+    """Train a written run folder. Only `own_job`, a job submitted for this run, is requeued."""
+    deadline = time.monotonic() + _LOCK_SECONDS
+    with holding(run.supervisor_lock, lambda: time.monotonic() > deadline) as held:
+        if not held:
+            raise InputError(f"Another job is training {run.path}; this one leaves it alone.")
+        supervisor = _Supervisor(run, own_job, echo)
+        with supervisor.warnings.listening():
+            outcome = supervisor.train()
+    if outcome.final and not own_job and signal.SIGINT in supervisor.warnings.signals:
+        raise KeyboardInterrupt
+    return outcome
+
+
+class _Supervisor:
+    def __init__(self, run: Run, own_job: str | None, echo: Callable[[str], None] | None) -> None:
+        self._run, self._job, self._echo = run, own_job, echo
+        self._config = Config.load(run.config)
+        self._first_step = run.saved_step
+        self._outcome = run.outcome() or Outcome(state="running")
+        self.warnings = Warnings(self._config, load_plan(run.plan)[0].predicted)
+
+    def train(self) -> Outcome:
+        while not self._run.user_wants_stop():
+            if self.warnings.raised:
+                return self._heed_warning()
+            if self._tries() >= self._config.cluster.max_tries:
+                return self._give_up()
+            ending = self._start_ranks()
+            if ending.kind == "finished":
+                return self._record("finished")
+            if ending.kind == "error":
+                return self._record("failed", ending.message, ending.details)
+            if ending.kind == "stopped" and not self._run.user_wants_stop():
+                return self._heed_warning()
+            if ending.kind == "crash" and not self.warnings.raised:
+                self._record("running", ending.message, ending.details)
+                if self._job and not self._nodes_answer():
+                    return self._requeue("A node does not answer.")
+        return self._stopped()
+
+    def _start_ranks(self) -> Ending:
+        run, cluster = self._run, self._config.cluster
+        if (progress := run.load_progress()) and progress.state == "finished":
+            return Ending(kind="finished")
+        step, tries = run.saved_step, self._tries() + 1
+        self._save(replace(self._outcome, state="running", step=step, tries=tries))
+        if tries > 1 or step > self._first_step:
+            self._say(f"Starting again from step {step} (try {tries} of {cluster.max_tries}).")
+        run.clear_failures()
+        run.progress.unlink(missing_ok=True)
+        if not run.user_wants_stop():
+            run.stop_request.unlink(missing_ok=True)
+        reserve, submission = run.logs / ".reserve", run.submission()
+        with suppress(OSError):
+            reserve.write_bytes(os.urandom(_RESERVE_BYTES))
+        try:
+            ranks = Ranks(
+                batch.with_cpus(cluster) if self._job else cluster,
+                jobs.ranks_program(self._config, run),
+                run.train_log,
+                echo=self._echo,
+                workdir=submission.workdir if submission else None,
+            )
+            return watch(ranks, run, self._config, self.warnings, self._say)
+        except InputError as error:
+            return Ending(kind="error", message=str(error))
+        finally:
+            reserve.unlink(missing_ok=True)
+            self._redact_failures()
+
+    def _tries(self) -> int:
+        """Starts since the last new checkpoint, also in earlier jobs."""
+        return self._outcome.tries if self._run.saved_step <= self._outcome.step else 0
+
+    def _heed_warning(self) -> Outcome:
+        step, out_of_time = self._run.saved_step, self.warnings.near_the_limit
+        if out_of_time and step == self._first_step and self._job:
+            message = f"The time limit came before a new checkpoint; the run is at step {step}."
+            return self._record("failed", f"{message} Raise cluster.time, and launch again.")
+        if not self._job:
+            if out_of_time:
+                return self._record("failed", f"The allocation's time ran out at step {step}.")
+            return self._stopped()
+        with suppress(SlurmError):
+            state = queue.job_state(self._job)
+            if state and state.state != "RUNNING" and state.reason != "TimeLimit":
+                # Slurm is cancelling or requeueing the job; a cancelled one must stay so.
+                return self._record("running", f"Slurm ended the job at step {step}.")
+        cause = "The time limit is near" if out_of_time else "The job was told to end"
+        return self._requeue(f"{cause}; step {step} is saved.")
+
+    def _requeue(self, reason: str) -> Outcome:
+        assert self._job
+        if self._tries() >= self._config.cluster.max_tries:
+            return self._give_up()
+        outcome = self._record("requeued", f"{reason} Going back to the queue.")
+        try:
+            queue.requeue(self._job)
+        except SlurmError as refusal:
+            state = queue.job_state(self._job)
+            if state and state.state == "RUNNING":
+                successor = jobs.submit_run(self._run, after_end=[self._job])
+                self._say(f"Slurm does not requeue it ({refusal}); job {successor} follows.")
+        return outcome
+
+    def _nodes_answer(self) -> bool:
+        """Slurm takes minutes to miss a dead node, and restarts on it would use up the tries."""
+        nodes = self._config.cluster.nodes
+        try:
+            ask("srun", "--overlap", f"--ntasks={nodes}", "--ntasks-per-node=1", "true", timeout=30)
+        except SlurmError:
+            return False
+        return True
+
+    def _give_up(self) -> Outcome:
+        last = self._outcome
+        message = f"Gave up after {last.tries} starts with no checkpoint beyond step {last.step}."
+        return self._record("failed", f"{message} {last.message}".strip(), last.details)
+
+    def _stopped(self) -> Outcome:
+        return self._record("stopped", f"Stopped; the checkpoint is step {self._run.saved_step}.")
+
+    def _record(self, state: Any, message: str = "", details: str = "") -> Outcome:
+        hidden = environment.secrets()
+        message, details = (environment.redact(text, hidden) for text in (message, details))
+        self._save(replace(self._outcome, state=state, message=message, details=details))
+        if not self._outcome.final:
+            self._say(message)
+        elif message:
+            append_to_log(self._run.train_log, [message])
+        return self._outcome
+
+    def _save(self, outcome: Outcome) -> None:
+        self._outcome = outcome
+        with suppress(OSError):
+            self._run.save_outcome(outcome)
+
+    def _say(self, line: str) -> None:
+        append_to_log(self._run.train_log, [line])
+        if self._echo:
+            self._echo(line)
+
+    def _redact_failures(self) -> None:
+        """A reward function's error may quote the key of the service that it calls."""
+        for path in self._run.logs.glob("failure-*.json"):
+            text = path.read_text("utf-8")
+            if (clean := environment.redact(text, environment.secrets())) != text:
+                path.write_text(clean, "utf-8")
+
+
+def main(argv: list[str]) -> int:
+    parser = cli.parser_for("lifecycle.supervisor", __doc__)
+    parser.add_argument("path", type=Path, metavar="RUN_DIR")
+    parser.add_argument("--array", action="store_true", help="the path lists each task's folder")
+    arguments = parser.parse_args(argv)
+    path = arguments.path
+    if arguments.array:
+        path = read_document(path)["runs"][int(os.environ["SLURM_ARRAY_TASK_ID"])]
+    run = Run(path)
+    outcome = supervise(run, own_job=queue.own_job())
+    if outcome.final:
+        from toolkit.lifecycle.stages import wrap_up
+
+        wrap_up(run)
+    with suppress(OSError):
+        print(f"{outcome.state}. {outcome.message}\nThe ranks' output is in {run.train_log}.")
+    return int(outcome.state == "failed")
+
+
+if __name__ == "__main__":
+    cli.run(main)

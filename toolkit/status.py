@@ -1,0 +1,28 @@
+"""Show where a run stands: its job, step, time left, or the error that ended it.
+
+Exit status: 0; 1 if the run has failed or was cancelled; 2 if RUN_DIR is not a run's folder.
+"""
+
+import json
+
+from toolkit import cli
+
+
+def main(argv: list[str]) -> int:
+    parser = cli.parser_for("status", __doc__)
+    parser.add_argument("run_dir", metavar="RUN_DIR")
+    parser.add_argument("--json", action="store_true", help="print one JSON object; or json=true")
+    arguments = parser.parse_args(["--json" if each == "json=true" else each for each in argv])
+
+    from toolkit.lifecycle.display import describe, summary
+    from toolkit.lifecycle.run import existing_run
+    from toolkit.lifecycle.standing import reachable_standing
+
+    run = existing_run(arguments.run_dir)
+    standing = reachable_standing(run)
+    print(json.dumps(summary(run, standing)) if arguments.json else describe(run, standing))
+    return standing.exit_status
+
+
+if __name__ == "__main__":
+    cli.run(main)
