@@ -8,8 +8,26 @@ from conf.keys import key
 
 @dataclass(frozen=True, kw_only=True)
 class Data:
-    path: str | None = key(None, "The data file, `letters` (the demo's task) or `synthetic`.")
+    path: str | None = key(
+        None, "A data file, a pattern with `*`, `letters` (the demo's task) or `synthetic`."
+    )
+    format: str | None = key(
+        None, "Unset: told from the file.", choices=("json", "csv", "parquet", "text")
+    )
+    encoding: str | None = key(None, "The file's encoding. Unset: UTF-8, UTF-16 or UTF-32.")
+    prompt_key: str | None = key(None, "The column with the prompt. Unset: a usual name.")
+    response_key: str | None = key(None, "The column with the completion. Unset: a usual name.")
+    chosen_key: str | None = key(None, "The column with the better answer. Unset: `chosen`.")
+    rejected_key: str | None = key(None, "The column with the worse answer. Unset: `rejected`.")
+    as_chat: bool = key(False, "Take a plain prompt as a user's message, in the chat template.")
+    system_prompt: str | None = key(None, "Starts each conversation that has no system message.")
+    chat_template: str | None = key(
+        None, "A Jinja file, or `plain` (User: and Assistant:). Unset: the tokenizer's."
+    )
     max_prompt_tokens: int = key(1024, "The longest prompt.", least=1)
+    max_response_tokens: int | None = key(
+        None, "The longest answer in the data. Unset: what the model has room for.", least=1
+    )
     too_long: str = key(
         "error", "What to do with a longer row.", choices=("error", "drop", "truncate")
     )
@@ -18,5 +36,19 @@ class Data:
 
 @dataclass(frozen=True, kw_only=True)
 class Reward:
-    fn: Any = key(None, "`FILE.py:NAME` or a built-in's name, or a list of them.")
+    fn: Any = key(
+        None,
+        "`FILE.py:NAME`, `MODULE:NAME`, `gsm8k`, `regex:PATTERN` or `classifier:MODEL[:LABEL]`; "
+        "or a list of them.",
+    )
+    weights: list[float] = key([], "A weight for each function. Unset: 1 each.")
     model_weight: float = key(1.0, "The weight of the reward model's score.")
+    timeout_seconds: float = key(60.0, "The time limit on one call of a function.", above=0)
+    on_error: str = key(
+        "stop",
+        "When a function raises, dies or runs out of time: stop the run, or skip the sample.",
+        choices=("stop", "skip"),
+    )
+    workers: int = key(1, "Processes that call the functions side by side.", least=1)
+    prompts_per_call: int = key(1, "One call gets all answers to this many prompts.", least=1)
+    classifier_reads_prompt: bool = key(False, "A classifier sees the prompt before the answer.")

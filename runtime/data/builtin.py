@@ -1,0 +1,40 @@
+"""Data that needs no file: the demo's task, and random tokens for benchmarks."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from runtime.data.cache import cached, digest
+from runtime.data.rows import Record
+from runtime.data.source import Found
+from runtime.data.writer import RowWriter, Tokenized
+
+LETTERS, SYNTHETIC = "letters", "synthetic"
+SYNTHETIC_ROWS = 1024
+_ALPHABET = "abcdefgh"
+
+
+def letter_rows() -> Iterator[Found]:
+    """The right answer to a letter is that letter four times. Wrong ones vary in kind."""
+    for number in range(len(_ALPHABET) ** 2):
+        kind, at = divmod(number, len(_ALPHABET))
+        letter, other = _ALPHABET[at], _ALPHABET[at - 1 - kind % 7]
+        wrong = (other * 4, letter * 2, letter + other * 2, letter * 2 + other * 3)[kind % 4]
+        yield f"row {number + 1}", {"prompt": letter, "chosen": letter * 4, "rejected": wrong}
+
+
+def synthetic_rows(cache: Path, count: int, lengths: list[int], vocab: int) -> Path:
+    """`lengths` holds the prompt's, and then each response's."""
+
+    def fill(folder: Path) -> None:
+        draw = np.random.RandomState(0).randint
+        masks = tuple([True] * length for length in lengths[1:])
+        with RowWriter(folder, len(masks)) as writer:
+            for row in range(count):
+                prompt, *responses = (draw(vocab, size=length).tolist() for length in lengths)
+                record = Record(f"{SYNTHETIC} row {row + 1}", "", {})
+                writer.add(Tokenized(prompt, tuple(responses), masks), record)
+            writer.finish(end_tokens=[], notes=[])
+
+    return cached(cache / "data" / digest(SYNTHETIC, count, lengths, vocab), fill)

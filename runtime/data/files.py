@@ -1,0 +1,90 @@
+"""Finds the files that a path names, and reads the rows of each by its format."""
+
+import glob
+import re
+import zlib
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+from conf.data_keys import Data
+from conf.errors import InputError, suggestion
+from runtime.data.columns import known_names
+from runtime.data.json_rows import json_rows
+from runtime.data.source import Found, lines, open_bytes, open_text
+from runtime.data.table_rows import find_header, table_rows
+
+_SUFFIXES = {".json": "json", ".jsonl": "json", ".ndjson": "json", ".csv": "csv", ".tsv": "csv"}
+_OTHER_KINDS = {
+    b"PK\x03\x04": "a zip archive or a spreadsheet. Unpack it, or save the sheet as CSV",
+    b"\xd0\xcf\x11\xe0": "an Excel 97 file. Save the sheet as CSV",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it",
+    b"\xff\xff\xff\xff": "an Arrow file. Save the data set with its to_parquet method",
+    b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
+}
+
+
+def find_files(key: str, pattern: str) -> list[Path]:
+    path = Path(pattern)
+    if path.is_dir():
+        raise InputError(
+            f"{key}={path} is a folder. Name a file, or several as in '{path}/train-*.parquet'."
+        )
+    if path.exists() and not path.is_file():
+        raise InputError(f"{key}={path} is not a regular file, and it must be read twice.")
+    found = [path] if path.exists() else [Path(each) for each in sorted(glob.glob(pattern))]
+    if not found:
+        beside = (each.name for each in islice(path.parent.glob("*"), 1000))
+        raise InputError(f"{key}={path}: there is no such file.{suggestion(path.name, beside)}")
+    return found
+
+
+def read_rows(path: Path, settings: Data) -> Iterator[Found]:
+    try:
+        kind = settings.format or _format_of(path, settings)
+        if kind == "parquet":
+            yield from _parquet_rows(path)
+            return
+        with open_text(path, settings.encoding) as file:
+            if kind == "json":
+                yield from json_rows(file, path)
+            elif kind == "csv":
+                yield from table_rows(lines(file, path), path, known_names(settings))
+            else:
+                numbered = enumerate(lines(file, path), 1)
+                yield from ((f"line {n}", s.rstrip("\n")) for n, s in numbered if s.strip())
+    except (OSError, EOFError, UnicodeError, zlib.error) as error:
+        raise InputError(f"{path} cannot be read: {error}.") from None
+
+
+def _format_of(path: Path, settings: Data) -> str:
+    with open_bytes(path) as raw:
+        start = raw.read(32)
+    for mark, kind in _OTHER_KINDS.items():
+        if start.startswith(mark):
+            raise InputError(f"{path} is {kind}.")
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if start.startswith(b"PAR1") or suffix == ".parquet":
+        return "parquet"
+    if suffix in _SUFFIXES:
+        return _SUFFIXES[suffix]
+    with open_text(path, settings.encoding) as file:
+        head = file.read(4096).lstrip()
+    if re.match(r'\{\s*"|\[\s*[{"]', head):
+        return "json"
+    # Spreadsheets save tab-separated text as .txt.
+    header = find_header(head.split("\n")[:1], known_names(settings))
+    return "csv" if header and header[1] == "\t" else "text"
+
+
+def _parquet_rows(path: Path) -> Iterator[Found]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+            batches = file.iter_batches(batch_size=256, use_threads=False)
+            rows = (row for batch in batches for row in batch.to_pylist())
+            yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
+    except (pyarrow.ArrowException, ValueError) as error:
+        raise InputError(f"{path} cannot be read as Parquet: {error}") from None

@@ -1,0 +1,161 @@
+"""Checks every row of a data set and tokenizes it into the cache, in bounded memory."""
+
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, replace
+from itertools import islice
+from pathlib import Path
+
+from conf.data_keys import Data
+from conf.errors import InputError
+from runtime.data.builtin import LETTERS, letter_rows
+from runtime.data.cache import cached, digest, file_digest
+from runtime.data.encoding import Encoder, Rendered
+from runtime.data.examples import ExampleReader, as_row
+from runtime.data.files import find_files, read_rows
+from runtime.data.limits import Limits, TooLongError
+from runtime.data.rows import Record
+from runtime.data.source import RowError
+from runtime.data.text import TOKENIZER
+from runtime.data.tokenizer import TEMPLATE, Tokenizer
+from runtime.data.writer import RowWriter, Tokenized
+from search.plan.graph import RESPONSES_PER_ROW
+
+# Raise it when the same file would give other tokens, so that old cache entries go unused.
+_REVISION = 1
+_BATCH_ROWS, _BATCH_CHARACTERS = 512, 1 << 20
+_PROGRESS_SECONDS = 5.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """All that decides a file's tokens."""
+
+    form: str
+    settings: Data
+    tokenizer: Tokenizer
+    end_tokens: list[int]
+    limits: Limits
+
+    @property
+    def fingerprint(self) -> str:
+        settings = asdict(replace(self.settings, path=None, shuffle=True))
+        tokens = (self.tokenizer.fingerprint, self.tokenizer.template, self.end_tokens)
+        limits = self.limits
+        # A change of generation.max_new_tokens matters only where it leaves a prompt less room.
+        lengths = (limits.prompt_room, limits.positions, limits.vocab)
+        return digest(_REVISION, self.form, settings, tokens, lengths)
+
+
+@dataclass(frozen=True, slots=True)
+class _Row:
+    path: Path
+    place: str
+    rendered: Rendered
+    record: Record
+
+
+def prepare(key: str, path: str, recipe: Recipe, cache: Path, most: int | None = None) -> Path:
+    """The folder with the first `most` rows of `path`, which the config key `key` names."""
+    files = [Path(path)] if path == LETTERS else find_files(key, path)
+    content = [*letter_rows()] if path == LETTERS else [(f.name, file_digest(f)) for f in files]
+    entry = cache / "data" / digest(content, recipe.fingerprint, most)
+    return cached(entry, lambda folder: _Preparation(path, files, recipe).write(folder, most))
+
+
+class _Preparation:
+    def __init__(self, name: str, files: list[Path], recipe: Recipe) -> None:
+        self._name, self._files, self._recipe = name, files, recipe
+        self._encoder = Encoder(recipe.tokenizer, recipe.end_tokens)
+        self._read = 0
+        # How often each thing that the user should hear of happened, and where first.
+        self._counts: Counter[str] = Counter()
+        self._firsts: dict[str, str] = {}
+
+    def write(self, folder: Path, most: int | None) -> None:
+        recipe = self._recipe
+        with RowWriter(folder, RESPONSES_PER_ROW[recipe.form]) as writer:
+            for tokens, record in self._tokenized(islice(self._rendered(), most)):
+                writer.add(tokens, record)
+            notes = [
+                f"{count:,} of {self._read:,} rows {what}; the first is {self._firsts[what]}"
+                for what, count in self._counts.items()
+            ]
+            if not writer.count:
+                raise InputError(" ".join([f"{self._name} has no rows to use.", *notes]))
+            writer.finish(recipe.end_tokens, notes)
+        recipe.tokenizer.backend.save(str(folder / TOKENIZER), pretty=False)
+        if recipe.settings.chat_template and recipe.tokenizer.template:
+            (folder / TEMPLATE).write_text(recipe.tokenizer.template, encoding="utf-8")
+
+    def _rendered(self) -> Iterator[_Row]:
+        settings, has_template = self._recipe.settings, bool(self._recipe.tokenizer.template)
+        for path in self._files:
+            reader = ExampleReader(self._recipe.form, settings, has_template=has_template)
+            for place, value in (
+                letter_rows() if self._name == LETTERS else read_rows(path, settings)
+            ):
+                try:
+                    row = as_row(value)
+                    example = reader.read(row)
+                    rendered = self._encoder.render(example)
+                except RowError as error:
+                    raise InputError(f"{path} {place}: {error}") from None
+                columns = {name: value for name, value in row.items() if name != "prompt"}
+                record = Record(f"{path.name} {place}", example.prompt, columns)
+                yield _Row(path, place, rendered, record)
+
+    def _tokenized(self, rows: Iterable[_Row]) -> Iterator[tuple[Tokenized, Record]]:
+        reported = time.monotonic()
+        for batch in _batches(rows):
+            encoded = self._encoder.encode([row.rendered for row in batch])
+            for row, tokens in zip(batch, encoded, strict=True):
+                self._read += 1
+                try:
+                    if kept := self._fit(tokens, row.record.place):
+                        yield kept, row.record
+                except RowError as error:
+                    raise InputError(f"{row.path} {row.place}: {error}") from None
+            if time.monotonic() - reported > _PROGRESS_SECONDS:
+                print(f"{Path(self._name).name}: {self._read:,} rows checked", file=sys.stderr)
+                reported = time.monotonic()
+
+    def _fit(self, tokens: Tokenized, place: str) -> Tokenized | None:
+        limits, policy = self._recipe.limits, self._recipe.settings.too_long
+        kept: Tokenized | None = tokens
+        try:
+            limits.check(tokens)
+        except TooLongError:
+            if policy == "error":
+                raise
+            kept = limits.truncate(tokens, self._recipe.tokenizer) if policy == "truncate" else None
+            self._note(f"were too long and {'truncated' if kept else 'dropped'}", place)
+        responses = kept.responses if kept else ()
+        if any(len(each) == 1 and each[0] in self._recipe.end_tokens for each in responses):
+            self._note("have an empty answer", place)
+        if len(responses) == 2 and responses[0] == responses[1]:
+            self._note("have the same chosen and rejected answer", place)
+        return kept
+
+    def _note(self, what: str, place: str) -> None:
+        self._counts[what] += 1
+        self._firsts.setdefault(what, f"{place}.")
+
+
+def _batches(rows: Iterable[_Row]) -> Iterator[list[_Row]]:
+    batch: list[_Row] = []
+    size = 0
+    try:
+        for row in rows:
+            batch.append(row)
+            size += row.rendered.size
+            if len(batch) == _BATCH_ROWS or size > _BATCH_CHARACTERS:
+                yield batch
+                batch, size = [], 0
+    except InputError:
+        yield batch  # An earlier row may be at fault too, and the first one is reported.
+        raise
+    if batch:
+        yield batch

@@ -1,0 +1,97 @@
+"""A folder of tokenized rows, mapped into memory, and the order in which steps take them."""
+
+import json
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from conf.files import read_document
+
+SUMMARY, INDEX, TOKENS, MASK = "rows.json", "index.bin", "tokens.bin", "mask.bin"
+RECORDS = "records.jsonl"
+
+Message = dict[str, Any]
+Prompt = str | list[Message]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary:
+    count: int
+    responses: int
+    # A hash of the tokens, masks, prompts and columns, however the file was saved.
+    fingerprint: str
+    columns: list[str]
+    # Some prompt is a list of messages.
+    chat: bool
+    end_tokens: list[int]
+    # What the user should hear each time, such as how many rows were dropped.
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """What a row held before it was tokenized."""
+
+    # As in `prompts.jsonl line 41`.
+    place: str
+    prompt: Prompt
+    columns: dict[str, Any]
+
+
+class Rows:
+    def __init__(self, folder: Path | str) -> None:
+        self.folder = Path(folder)
+        self.summary = Summary(**read_document(self.folder / SUMMARY))
+        self.fingerprint = self.summary.fingerprint
+        index = self._map(INDEX, "<i8").reshape(self.summary.count, -1)
+        self._token_starts, self._record_ends = index[:, 0], index[:, 1]
+        self._lengths = index[:, 2:]
+        self.prompt_lengths = self._lengths[:, 0]
+        self.response_lengths = self._lengths[:, 1:]
+        self._tokens = self._map(TOKENS, "<i4")
+        self._records = self._map(RECORDS, "u1")
+
+    def __len__(self) -> int:
+        return self.summary.count
+
+    def prompt(self, row: int) -> np.ndarray:
+        return self._tokens[self._span(row, 0)].astype(np.int64)
+
+    def response(self, row: int, j: int) -> np.ndarray:
+        """A completion, or of a pair the chosen (0) or the rejected (1) answer."""
+        return self._tokens[self._span(row, 1 + j)].astype(np.int64)
+
+    def response_mask(self, row: int, j: int) -> np.ndarray:
+        """True for the tokens to learn: those of the assistant's turns."""
+        return self._mask[self._span(row, 1 + j)].astype(bool)
+
+    def record(self, row: int) -> Record:
+        start = self._record_ends[row - 1] if row else 0
+        return Record(*json.loads(self._records[start : self._record_ends[row]].tobytes()))
+
+    @cached_property
+    def _mask(self) -> np.ndarray:
+        return self._map(MASK, "u1")
+
+    def _span(self, row: int, part: int) -> slice:
+        lengths = self._lengths[row].tolist()
+        start = int(self._token_starts[row]) + sum(lengths[:part])
+        return slice(start, start + lengths[part])
+
+    def _map(self, name: str, dtype: str) -> np.ndarray:
+        return np.asarray(np.memmap(self.folder / name, dtype=dtype, mode="r"))
+
+
+def rows_for_step(count: int, batch_size: int, seed: int, step: int, shuffle: bool) -> list[int]:
+    """Steps count from 1. A batch runs on into the next epoch, so that every row is used."""
+    places = (divmod(each, count) for each in range((step - 1) * batch_size, step * batch_size))
+    return [int(_order(count, seed, epoch)[at]) if shuffle else at for epoch, at in places]
+
+
+@lru_cache(maxsize=2)
+def _order(count: int, seed: int, epoch: int) -> np.ndarray:
+    # NumPy promises that RandomState's stream never changes, so a run resumes across upgrades.
+    return np.random.RandomState([*divmod(seed % 2**64, 2**32), epoch]).permutation(count)

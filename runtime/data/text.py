@@ -1,0 +1,36 @@
+"""Prompts and answers as text, for reward functions and for samples.jsonl."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from runtime.data.rows import Rows
+
+TOKENIZER = "tokenizer.json"
+
+
+class Text:
+    def __init__(self, folder: Path | str) -> None:
+        self.rows = Rows(folder)
+        path = self.rows.folder / TOKENIZER
+        self._tokenizer = Tokenizer.from_file(str(path)) if path.exists() else None
+
+    def prompt(self, row: int) -> str:
+        """A plain prompt as it was given; messages as the chat template wrote them."""
+        prompt = self.rows.record(row).prompt
+        if isinstance(prompt, str) and prompt:
+            return prompt
+        return self._decode(self.rows.prompt(row).tolist(), skip_special_tokens=False)
+
+    def completion(self, ids: Iterable[int]) -> str:
+        """Without the end token and other special tokens."""
+        tokens = [int(each) for each in ids]
+        if tokens and tokens[-1] in self.rows.summary.end_tokens:
+            tokens.pop()
+        return self._decode(tokens, skip_special_tokens=True)
+
+    def _decode(self, tokens: list[int], *, skip_special_tokens: bool) -> str:
+        if self._tokenizer is None:
+            return " ".join(map(str, tokens))
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=skip_special_tokens))

@@ -1,0 +1,113 @@
+"""The parent's end of one reward worker."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from dataclasses import asdict
+from multiprocessing import Pipe
+from typing import Any
+
+from runtime.rewards.specs import Spec
+
+# Importing torch from a cold parallel file system can take minutes.
+LOAD_SECONDS = 600.0
+
+# With these, a library in the worker would take itself for a rank of the job.
+_RANK_PREFIXES = (
+    *("PMI_", "PMIX_", "OMPI_", "OPAL_", "ORTE_", "PRTE_", "MPI_", "MPICH_", "MPIR_", "I_MPI_"),
+    *("HYDRA_", "HYDI_", "MV2_", "PALS_", "SLURM_PMI", "SLURM_MPI", "SLURM_STEP", "SLURM_PROCID"),
+)
+_RANK_NAMES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+class RewardError(Exception):
+    """A reward function failed. The message says how, and on which sample."""
+
+
+class CallError(Exception):
+    """One call raised, ran out of time or took its process down."""
+
+
+class Worker:
+    """Starts loading at once. After a time-out or a crash, the next call starts it anew."""
+
+    def __init__(self, specs: list[Spec], *, reads_prompt: bool, seed: int) -> None:
+        self._specs, self._seed = specs, seed
+        self._loads = [{**asdict(spec), "reads_prompt": reads_prompt} for spec in specs]
+        self._closed = False
+        self._start()
+
+    def signatures(self) -> list[dict[str, Any]]:
+        """Wait for the functions to load, and give each one's `form` and `required` arguments."""
+        if self._closed:
+            raise RewardError("The reward workers were stopped.")
+        if self._process.poll() is not None:
+            self._kill()
+            self._start()
+        for spec in self._specs[len(self._signatures) :]:
+            try:
+                self._signatures.append(self._receive(LOAD_SECONDS))
+            except CallError as error:
+                self._kill()
+                raise RewardError(f"reward.fn={spec} cannot be loaded: {error}") from None
+        return self._signatures
+
+    def call(self, function: int, samples: list[Any], seed: int, seconds: float) -> Any:
+        self.signatures()
+        self._send({"function": function, "samples": samples, "seed": seed})
+        return self._receive(seconds)
+
+    def close(self) -> None:
+        self._closed = True
+        self._kill()
+
+    def _start(self) -> None:
+        self._signatures: list[dict[str, Any]] = []
+        self._connection, theirs = Pipe()
+        environment = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith(_RANK_PREFIXES) and name not in _RANK_NAMES
+        }
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-m", "runtime.rewards.worker", str(theirs.fileno())],
+                stdin=subprocess.PIPE,
+                stdout=2,  # A function's prints go to the log, and never into JSON on stdout.
+                pass_fds=[theirs.fileno()],
+                env={"PYTHONHASHSEED": "0", **environment},
+                start_new_session=True,
+            )
+        for load in self._loads:
+            self._send({"load": load, "seed": self._seed})
+
+    def _send(self, request: dict[str, Any]) -> None:
+        with suppress(OSError):  # The worker died, and `_receive` says how.
+            self._connection.send_bytes(json.dumps(request).encode())
+
+    def _receive(self, seconds: float) -> Any:
+        try:
+            if not self._connection.poll(seconds):
+                self._kill()
+                raise CallError(f"it timed out: no result within the limit of {seconds:g} s.")
+            reply = json.loads(self._connection.recv_bytes())
+        except (EOFError, OSError):
+            self._kill()
+            code = self._process.returncode
+            how = f"exit status {code}" if code >= 0 else signal.strsignal(-code)
+            raise CallError(f"its process died ({how}).") from None
+        if "error" in reply:
+            raise CallError(reply["error"])
+        return reply["result"]
+
+    def _kill(self) -> None:
+        """With all that the functions started. The guard does it if the worker is gone."""
+        if self._process.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        if self._process.stdin:
+            self._process.stdin.close()

@@ -1,0 +1,88 @@
+"""`python -m runtime.rewards.worker SOCKET`: calls reward functions for its parent, in JSON.
+
+Functions run on the main thread, so SIGALRM is theirs to use. Nothing of Reshard's `conf` or
+`search` is imported here, as a user's file may import its own modules of those names.
+"""
+
+import json
+import os
+import random
+import signal
+import sys
+import traceback
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from runtime.rewards.function import Function
+
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR2)
+
+
+def main(descriptor: int) -> None:
+    _outlast_stop_signals()
+    _die_with_parent(descriptor)
+    os.set_inheritable(descriptor, False)
+    parent = Connection(descriptor)
+    functions: list[Function] = []
+    while True:
+        try:
+            request = json.loads(parent.recv_bytes())
+        except (EOFError, OSError):
+            return
+        try:
+            reply = {"result": _serve(request, functions)}
+        except BaseException as error:  # Also sys.exit, and the alarms of some time limits.
+            reply = {"error": _describe(error)}
+        parent.send_bytes(json.dumps(reply).encode())
+
+
+def _serve(request: dict[str, Any], functions: list[Function]) -> Any:
+    _seed(request["seed"])
+    if "load" in request:
+        functions.append(function := Function(**request["load"]))
+        return {"form": function.form, "required": function.required}
+    return functions[request["function"]](request["samples"])
+
+
+def _seed(seed: int) -> None:
+    """A function that draws numbers gives the same scores in any worker, and after a resume."""
+    random.seed(seed)
+    if "numpy" in sys.modules:
+        sys.modules["numpy"].random.seed(seed)
+
+
+def _describe(error: BaseException) -> str:
+    """The error, with the frames of the user's code."""
+    ours = (str(Path(__file__).parent), "<frozen")
+    report = traceback.TracebackException.from_exception(error)
+    frames = [frame for frame in report.stack if not frame.filename.startswith(ours)]
+    lines = [*report.format_exception_only(), *traceback.format_list(frames[-6:])]
+    return "".join(lines).rstrip()[:4000]
+
+
+def _outlast_stop_signals() -> None:
+    """Slurm signals every process of a job, and the job needs its rewards to finish the step."""
+
+    def handle_with(handler: Any) -> None:
+        for number in _STOP_SIGNALS:
+            signal.signal(number, handler)
+
+    handle_with(lambda *_: None)
+    os.register_at_fork(after_in_child=lambda: handle_with(signal.SIG_DFL))
+
+
+def _die_with_parent(descriptor: int) -> None:
+    """A guard waits for the end of stdin, which only the parent holds, and then kills the process
+    group. That works however the parent died, and while a function is stuck in C code."""
+    if os.fork() == 0:
+        for number in _STOP_SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
+        os.close(descriptor)
+        os.read(0, 1)
+        os.killpg(0, signal.SIGKILL)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

@@ -1,0 +1,112 @@
+"""Checks a checkpoint's safetensors headers against its shape, without reading any weights."""
+
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from conf.errors import InputError
+from search.plan.shape import Shape, read_json
+from search.plan.shards import EMBEDDING, LM_HEAD, SCORE_HEAD, shard
+from toolkit.hub import WEIGHTS, WEIGHTS_INDEX
+
+_FLOATS = ("F64", "F32", "F16", "BF16")
+
+# Each tensor's type and shape.
+Headers = dict[str, tuple[str, tuple[int, ...]]]
+
+
+def check_weights(key: str, folder: Path, shape: Shape, *, may_lack_head: bool) -> None:
+    """`may_lack_head` is for a model that learns its scores, and starts from a head of zeros."""
+    headers = _read_headers(key, folder)
+    _check_head(key, folder, shape, headers, may_lack_head)
+    expected = {
+        each.name: each.shape[::-1] if each.transposed else each.shape for each in shard(shape)
+    }
+    if SCORE_HEAD not in headers:
+        expected.pop(SCORE_HEAD, None)
+    if missing := [name for name in expected if name not in headers]:
+        more = f" and {len(missing) - 1} more tensors" if missing[1:] else ""
+        raise InputError(f"{key}: {folder} lacks {missing[0]}{more}, which config.json implies.")
+    for name, size in expected.items():
+        dtype, stored = headers[name]
+        if stored != size:
+            raise InputError(
+                f"{key}: {name} in {folder} has the shape {list(stored)}, "
+                f"and config.json implies {list(size)}."
+            )
+        if dtype not in _FLOATS:
+            raise InputError(f"{key}: {name} in {folder} is quantized ({dtype}): not supported.")
+    for name in sorted(headers.keys() - expected.keys()):
+        if name.startswith(("model.layers.", "score.")) and not name.endswith("inv_freq"):
+            if name == SCORE_HEAD:
+                continue
+            raise InputError(
+                f"{key}: {folder} holds {name}, for which config.json has no place. "
+                "Running without it would give wrong results."
+            )
+
+
+def _check_head(key: str, folder: Path, shape: Shape, headers: Headers, may_lack: bool) -> None:
+    if not shape.scores:
+        if SCORE_HEAD in headers and LM_HEAD not in headers and EMBEDDING in headers:
+            raise InputError(
+                f"{key}: {folder} is a classifier: it has {SCORE_HEAD} and gives scores, not text. "
+                "Use it as models.reward.path or models.critic.path."
+            )
+    elif SCORE_HEAD not in headers:
+        if not may_lack:
+            raise InputError(
+                f"{key}: {folder} has no {SCORE_HEAD}, so its scores would mean nothing. Name a "
+                "sequence classifier with one label, or train one from it with algorithm=rm."
+            )
+    elif (labels := headers[SCORE_HEAD][1][0]) != 1:
+        raise InputError(
+            f"{key}: {folder} has {labels} labels, and a score needs one. To reward one label's "
+            "probability, use reward.fn=classifier:MODEL:LABEL."
+        )
+
+
+def _read_headers(key: str, folder: Path) -> Headers:
+    if (folder / WEIGHTS).exists():
+        return _read_header(key, folder / WEIGHTS)
+    if not (folder / WEIGHTS_INDEX).exists():
+        raise InputError(
+            f"{key}: {folder} has no {WEIGHTS} or {WEIGHTS_INDEX}. {_advice(key, folder)}"
+        )
+    places = read_json(folder / WEIGHTS_INDEX).get("weight_map")
+    if not isinstance(places, dict) or not all(isinstance(each, str) for each in places.values()):
+        raise InputError(f"{key}: {folder / WEIGHTS_INDEX} has no weight_map of file names.")
+    shards = {}
+    for file in sorted(set(places.values())):
+        if not (folder / file).exists():
+            raise InputError(f"{key}: {WEIGHTS_INDEX} names {file}, which is not in {folder}.")
+        shards[file] = _read_header(key, folder / file)
+    for name, file in places.items():
+        if name not in shards[file]:
+            raise InputError(
+                f"{key}: {WEIGHTS_INDEX} puts {name} in {folder / file}, which lacks it."
+            )
+    return {name: shards[file][name] for name, file in places.items()}
+
+
+def _advice(key: str, folder: Path) -> str:
+    if any(any(folder.glob(pattern)) for pattern in ("*.bin", "*.pt", "*.pth")):
+        return (
+            "Its .bin or .pt files are pickles, which can run code and are never opened. "
+            "If you trust them, load the model in transformers and call save_pretrained."
+        )
+    return f"For a benchmark, set {key.removesuffix('path')}random_weights=true."
+
+
+def _read_header(key: str, path: Path) -> Headers:
+    try:
+        with safe_open(path, framework="numpy") as file:
+            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+            return {name: (s.get_dtype(), tuple(s.get_shape())) for name, s in slices.items()}
+    except OSError as error:
+        raise InputError(f"{key}: {path} cannot be read: {error}") from None
+    except SafetensorError as error:
+        raise InputError(
+            f"{key}: {path} is cut short or damaged ({error}). Download or copy it again; "
+            "in a Git clone, run `git lfs pull`."
+        ) from None
