@@ -1,0 +1,85 @@
+"""Keeps measured profiles: one file for each kind of node and set of software versions."""
+
+import hashlib
+import json
+import platform
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+from conf.errors import InputError
+from conf.schema import Config
+from conf.site import cache_folder, site_folder
+from search.costs.datasheet import usable_cores
+from search.costs.profile import Profile, layer_key
+from search.plan.shape import Shape
+
+PROFILED_NODES = 2
+_SOFTWARE = ("reshard", "torch", "megatron-core", "flash-attn")
+
+
+def profiled(config: Config) -> Config:
+    """Two nodes show every kind of link."""
+    nodes = min(config.cluster.nodes, PROFILED_NODES)
+    return replace(config, cluster=replace(config.cluster, nodes=nodes))
+
+
+def file_name(config: Config) -> str:
+    cluster = profiled(config).cluster
+    hardware = [cluster.hardware, cluster.gpu_type, cluster.partition, cluster.constraint]
+    if cluster.launcher == "local":
+        hardware += [_processor(), str(usable_cores())]
+    identity = [
+        hardware,
+        [cluster.launcher, cluster.threads, cluster.cpus_per_device, cluster.prefix],
+        sorted(cluster.env.items()),
+        [config.runtime.compile, config.runtime.cuda_graphs, config.runtime.deterministic],
+        [_version(name) for name in _SOFTWARE],
+    ]
+    digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:12]
+    size = f"{cluster.nodes}x{cluster.devices_per_node}"
+    return f"{cluster.device}-{size}-{config.dtype}-{digest}.json"
+
+
+def own_file(config: Config) -> Path:
+    return cache_folder(config.cache_dir) / "profiles" / file_name(config)
+
+
+def known(config: Config) -> Profile | None:
+    """All that the user's cache and the site's folder hold about this hardware."""
+    found = list(_readable(config))
+    if not found:
+        return None
+    layers = {key: costs for each in reversed(found) for key, costs in each.layers.items()}
+    return replace(found[0], layers=layers)
+
+
+def missing(profile: Profile | None, shapes: Iterable[Shape]) -> list[Shape]:
+    """One shape for each kind of layer that the profile lacks."""
+    by_key = {layer_key(shape): shape for shape in shapes}
+    return [shape for key, shape in by_key.items() if not profile or key not in profile.layers]
+
+
+def _readable(config: Config) -> Iterator[Profile]:
+    """A damaged file is as good as none: it is measured again."""
+    site = site_folder()
+    for path in [own_file(config), *([site / "profiles" / file_name(config)] if site else [])]:
+        with suppress(InputError):
+            yield Profile.load(path)
+
+
+def _version(package: str) -> str | None:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return None
+
+
+def _processor() -> str:
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.machine()

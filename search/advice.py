@@ -1,0 +1,105 @@
+"""When a plan does not fit: what is too large, and what would fit."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from search import baselines
+from search.costs.parts import parameters
+from search.estimate.estimator import Estimator
+from search.estimate.prediction import fullest
+from search.estimate.problem import GB, Problem
+from search.planner import Planner, Priced
+from search.space import layouts_of
+
+_MOST_NODES = 512
+# Larger clusters are only tried with one layout for all calls.
+_SEARCHED_DEVICES = 64
+_PROPOSALS = 2000
+
+
+def too_large(priced: Priced) -> str:
+    peak = fullest(priced.estimator, priced.estimate)
+    parts = sorted(peak.parts.items(), key=lambda part: -part[1])
+    return (
+        f"device {peak.device} would need {gigabytes(peak.total)} during {peak.action} "
+        f"({', '.join(f'{name} {gigabytes(size)}' for name, size in parts)}), "
+        f"and has {gigabytes(priced.estimator.problem.memory_bytes / GB)}"
+    )
+
+
+def gigabytes(size: float) -> str:
+    return f"{size:,.1f} GB" if size >= 10 else f"{size:.3g} GB"
+
+
+def is_hopeless(problem: Problem) -> bool:
+    """Whether the trained weights, and one model's training state, outweigh all the devices."""
+    size = problem.profile.element_bytes
+    counts = [parameters(problem.shapes[model]) for model in problem.graph.trained]
+    least = size * sum(counts) + (12 if size == 4 else 16) * max(counts)
+    return least > problem.devices * problem.memory_bytes
+
+
+def remedies(problem: Problem) -> str:
+    """Changes of one setting with which some plan fits."""
+    found = [f"cluster.nodes={nodes}" for nodes in [_least_nodes(problem)] if nodes]
+    found += [] if is_hopeless(problem) else _shorter(problem)
+    if found:
+        return f"It fits with {', or with '.join(found)}."
+    return "Use devices with more memory, or a smaller model."
+
+
+def something_fits(problem: Problem) -> bool:
+    if is_hopeless(problem):
+        return False
+    estimator = Estimator(problem)
+    layouts = list(layouts_of(problem, problem.devices, *problem.shapes.values()))
+    if any(baselines.everywhere(estimator, layout).fits for layout in reversed(layouts)):
+        return True
+    if problem.devices > _SEARCHED_DEVICES:
+        return False
+    return Planner(changed(problem, "search", proposals=_PROPOSALS)).search().best.fits
+
+
+def changed(problem: Problem, section: str, **values: Any) -> Problem:
+    edited: dict[str, Any] = {section: replace(getattr(problem.config, section), **values)}
+    return replace(problem, config=replace(problem.config, **edited))
+
+
+def _least_nodes(problem: Problem) -> int | None:
+    def fits(nodes: int) -> bool:
+        return something_fits(changed(problem, "cluster", nodes=nodes))
+
+    low = high = problem.config.cluster.nodes
+    while not fits(high := 1 << high.bit_length()):
+        if high >= _MOST_NODES:
+            return None
+        low = high
+    return _border(fits, good=high, bad=low)
+
+
+def _shorter(problem: Problem) -> list[str]:
+    config, found = problem.config, []
+    lengths = [
+        ("workload", "prompt_tokens", "data", "max_prompt_tokens", problem.prompts.most),
+        ("workload", "response_tokens", "generation", "max_new_tokens", problem.generated.most),
+    ]
+    for *keys, most in lengths:
+        given = getattr(config.workload, keys[1]) is not None
+        section, name = keys[:2] if given else keys[2:]
+        for tokens in (most >> halvings for halvings in range(1, 5) if most >> halvings):
+            trial = changed(problem, "workload", **{keys[1]: tokens})
+            if keys[3] == "max_new_tokens":
+                limit = min(tokens, config.generation.max_new_tokens)
+                trial = changed(trial, "generation", max_new_tokens=limit, min_new_tokens=0)
+            if something_fits(trial):
+                found.append(f"{section}.{name}={tokens}")
+                break
+    return found
+
+
+def _border(holds: Callable[[int], bool], *, good: int, bad: int) -> int:
+    while good - bad > 1:
+        middle = (good + bad) // 2
+        good, bad = (middle, bad) if holds(middle) else (good, middle)
+    return good

@@ -1,0 +1,151 @@
+"""The plans that people write by hand, each with its best micro-batches and offload."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import replace
+from itertools import combinations, permutations
+from math import inf
+
+from search.bounds import least_slowdown
+from search.estimate.estimator import Estimate, Estimator
+from search.estimate.sketch import Sketch
+from search.plan.placement import Layout
+from search.space import Space, layouts_of
+
+
+def rank(estimate: Estimate) -> tuple[float, float]:
+    return estimate.excess, estimate.step_seconds
+
+
+def best_offload(
+    estimator: Estimator, sketch: Sketch, free: Collection[int] | None = None
+) -> Estimate:
+    """Tries offload on the `free` calls, where the plan does not fit or run at its best without."""
+    plain = estimator.estimate(sketch)
+    if plain.fits and not any(plain.picks.values()):
+        return plain
+    homes = [home for home in estimator.home.values() if free is None or home in free]
+    estimates = [plain]
+    for count in range(1, len(homes) + 1):
+        for chosen in combinations(homes, count):
+            offload = tuple(given or n in chosen for n, given in enumerate(sketch.offload))
+            estimates.append(estimator.estimate(sketch._replace(offload=offload)))
+    return min(estimates, key=rank)
+
+
+def everywhere(estimator: Estimator, layout: Layout) -> Estimate:
+    graph = estimator.graph
+    return best_offload(estimator, Sketch.plain(graph, [layout] * len(graph.placed)))
+
+
+def heuristic(estimator: Estimator) -> Estimate:
+    """All calls on all devices: the largest tp within a node, the least pp that fits, the rest dp.
+
+    Where none fits, this gives the one that comes nearest.
+    """
+    problem = estimator.problem
+    layouts = layouts_of(problem, problem.devices, *problem.shapes.values())
+    within = [each for each in layouts if each.tp <= problem.devices_per_node]
+    tp = max(each.tp for each in within)
+    tried = []
+    for layout in (each for each in within if each.tp == tp):
+        tried.append(everywhere(estimator, layout))
+        if tried[-1].fits:
+            break
+    return min(tried, key=rank)
+
+
+def uniform(space: Space) -> Estimate | None:
+    """The best single layout for all calls."""
+    estimator, problem = space.estimator, space.problem
+    floors = {
+        layout: sum(estimator.prices.call(name, layout).floor for name in estimator.graph.placed)
+        for size in space.sizes
+        for layout in layouts_of(problem, size, *problem.shapes.values())
+    }
+    best = None
+    for layout in sorted(floors, key=floors.__getitem__):
+        floor = floors[layout] * least_slowdown(estimator)
+        if floor == inf or (best and best.fits and floor >= best.step_seconds):
+            break
+        best = _best([best, everywhere(estimator, layout)])
+    return best
+
+
+def split(space: Space) -> Estimate | None:
+    """Each model on devices of its own, in one layout. None where there are too few devices."""
+    estimator, problem = space.estimator, space.problem
+    layouts = [_own_layouts(space, model) for model in estimator.graph.models]
+    tried: dict[tuple[int, ...], Estimate | None] = {}
+
+    def place(sizes: Sequence[int]) -> Estimate | None:
+        if tuple(sizes) not in tried:
+            firsts = _pack(sizes, problem.config.cluster.nodes, problem.devices_per_node)
+            tried[tuple(sizes)] = None
+            if firsts is not None:
+                own = zip(estimator.graph.models, layouts, sizes, firsts, strict=True)
+                homes = {m: replace(each[n], first_device=first) for m, each, n, first in own}
+                sketch = Sketch.plain(estimator.graph, [homes[m] for m in estimator.models])
+                tried[tuple(sizes)] = best_offload(estimator, sketch)
+        return tried[tuple(sizes)]
+
+    if not all(layouts):
+        return None
+    return _trade_devices([sorted(each) for each in layouts], problem.devices, place)
+
+
+def _trade_devices(
+    choices: list[list[int]], devices: int, place: Callable[[Sequence[int]], Estimate | None]
+) -> Estimate | None:
+    """From the fewest devices, let two models at a time divide what the others leave."""
+    sizes = [each[0] for each in choices]
+    best = place(sizes)
+    pairs = list(permutations(range(len(sizes)), 2)) or [(0, 0)]
+    improved = best is not None
+    while improved:
+        improved = False
+        for taker, giver in pairs:
+            for size in choices[taker]:
+                trial = [*sizes]
+                trial[giver], trial[taker] = 0, size
+                room = devices - sum(trial)
+                for rest in reversed([n for n in choices[giver] if n <= room][-2:] or [0]):
+                    trial[giver] = size if giver == taker else rest
+                    found = place(trial) if trial[giver] else None
+                    if found and best and rank(found) < rank(best):
+                        best, sizes, improved = found, [*trial], True
+    return best
+
+
+def _own_layouts(space: Space, model: str) -> dict[int, Layout]:
+    """For each size that is faster than all smaller ones, the best layout for a model's calls."""
+    estimator = space.estimator
+    names = [n for n, m in zip(estimator.graph.placed, estimator.models, strict=True) if m == model]
+    trained = estimator.graph.trained.get(model)
+
+    def seconds(layout: Layout) -> float:
+        return sum(estimator.prices.call(name, layout).floor for name in names)
+
+    home = estimator.index[trained or names[0]]
+    found, fastest = {}, inf
+    for size, layouts in sorted(space.layouts[home].items()):
+        best = min(layouts, key=seconds)
+        if seconds(best) < fastest:
+            found[size], fastest = best, seconds(best)
+    return found
+
+
+def _pack(sizes: Sequence[int], nodes: int, per_node: int) -> list[int] | None:
+    """Each mesh's first device: the largest first, in the first node with room."""
+    used, firsts = [0] * nodes, [0] * len(sizes)
+    for index in sorted(range(len(sizes)), key=lambda n: -sizes[n]):
+        each, count = min(sizes[index], per_node), max(1, sizes[index] // per_node)
+        node = next((n for n in range(nodes - count + 1) if used[n] + each <= per_node), None)
+        if node is None:
+            return None
+        firsts[index] = node * per_node + used[node]
+        used[node : node + count] = [used[node] + each] * count
+    return firsts
+
+
+def _best(estimates: Iterable[Estimate | None]) -> Estimate | None:
+    return min((each for each in estimates if each), key=rank, default=None)

@@ -1,0 +1,68 @@
+"""A step time that no plan can beat."""
+
+from math import inf
+
+import numpy as np
+
+from search.estimate.estimator import Estimator
+from search.estimate.timeline import STEPS_IN_FLIGHT
+from search.plan.graph import Graph
+from search.space import Space
+
+_BLENDS = np.linspace(0, 1, 101)[:, None]
+
+
+def chains(graph: Graph) -> list[tuple[tuple[str, ...], float]]:
+    """Paths of calls, each with the share of its length that a step must last.
+
+    A path from a model's reader to its update recurs whole in each step. Any other can overlap
+    itself in as many steps as are in flight.
+    """
+    paths: dict[str, list[tuple[str, ...]]] = {}
+    for name in graph.order:
+        paths[name] = [(name,), *(p + (name,) for q in graph.parents[name] for p in paths[q])]
+    found = []
+    for path in (path for each in paths.values() for path in each):
+        model = graph.calls[path[0]].model
+        recurs = len(path) == 1 or (model is not None and graph.trained.get(model) == path[-1])
+        found.append((path, 1.0 if recurs else 1 / STEPS_IN_FLIGHT))
+    return [
+        (path, share)
+        for path, share in found
+        if not any(set(path) < set(other) and share <= more for other, more in found)
+    ]
+
+
+def lower_bound(space: Space) -> float:
+    """A step outlasts each chain, and all calls' device-seconds spread over the cluster.
+
+    So it outlasts every blend of the two, even with each call at the size that is best for that
+    blend. The ends of the blend are the critical-path and the total-work bounds.
+    """
+    estimator, graph = space.estimator, space.estimator.graph
+    curves = {name: _floors(space, index) for name, index in estimator.index.items()}
+    if any(len(sizes) == 0 for sizes, _ in curves.values()):
+        return inf
+    bound = 0.0
+    for path, share in chains(graph):
+        on_host = (graph.calls[name] for name in path if graph.calls[name].on_host)
+        blends = _BLENDS[:, 0] * share * sum(map(estimator.prices.on_host, on_host))
+        for name, (sizes, seconds) in curves.items():
+            weight = (
+                _BLENDS * share * (name in path) + (1 - _BLENDS) * sizes / space.problem.devices
+            )
+            blends = blends + (weight * seconds).min(axis=1)
+        bound = max(bound, float(blends.max()))
+    return bound * least_slowdown(estimator)
+
+
+def least_slowdown(estimator: Estimator) -> float:
+    return min(estimator.crowding.values) if estimator.crowding else 1.0
+
+
+def _floors(space: Space, index: int) -> tuple[np.ndarray, np.ndarray]:
+    """A size that there was no time to price counts as perfectly efficient."""
+    floors = dict(space.floors[index])
+    if space.left_out:
+        floors |= dict.fromkeys(space.left_out, 0.0)
+    return np.array(list(floors)), np.array(list(floors.values()))

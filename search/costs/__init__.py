@@ -1,0 +1,1 @@
+"""What the hardware does: profiles, measured or derived from a datasheet."""

@@ -1,0 +1,147 @@
+"""A profile: what layers and links cost on some hardware, and the file that holds it."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from conf.errors import InputError
+from conf.files import read_document, write_document
+from search.costs.curve import Curve
+from search.costs.network import Network
+from search.costs.records import from_plain
+from search.plan.shape import Shape
+from search.plan.sizes import SIZES
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rates:
+    """One device's sustained speed, in operations or bytes a second."""
+
+    matmul: float
+    attention: float
+    memory: float
+    # To and from the host's memory.
+    host: float
+    # The least time of a kernel on the device.
+    kernel_seconds: float
+    # The host's time to launch one block's kernels, which the device cannot outrun.
+    launch_seconds: float
+
+    def __post_init__(self) -> None:
+        if min(self.matmul, self.attention, self.memory, self.host) <= 0:
+            raise ValueError("rates must be above 0")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Overheads:
+    """What the runtime adds to the layers."""
+
+    action_seconds: float
+    sample_seconds: float
+    # For each micro-batch or decode step, on each stage.
+    stage_seconds: float
+    # The optimizer's update of one parameter, and clearing one gradient.
+    update_seconds: float
+    clear_seconds: float
+    communicator_gb: float = 0.0
+    # The CUDA context and libraries' workspaces, and the allocator's loss as a share of all.
+    reserve_gb: float = 0.0
+    reserve_share: float = 0.0
+    # A rank's host memory, before it holds any tensor.
+    process_gb: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Techniques:
+    """Ours are the defaults. A profile of another runtime says here how that one differed."""
+
+    graph_capture: bool = True
+    sequence_parallel: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerCosts:
+    """The largest tp part of a shape's layers, without its collectives. Curves give seconds."""
+
+    tp: int
+    # One block apart from its attention, by tokens.
+    forward: Curve
+    backward: Curve
+    # Its attention for one token, by the length of the sequence.
+    attention: Curve
+    attention_backward: Curve
+    # One block's decode step by sequences, and what each token in their caches adds.
+    decode: Curve
+    cached_token_seconds: float
+    # Building one block's views, at the start of a call.
+    setup_seconds: float
+    # The embedding and the head by tokens; the head's training includes its backward pass.
+    embed: Curve
+    embed_backward: Curve
+    head: Curve
+    head_train: Curve
+    # The head and the sampler, by sequences.
+    sample: Curve
+    # Bytes for each token: kept by a block for its backward pass, and in use during a pass.
+    kept_bytes: float
+    forward_bytes: float
+    backward_bytes: float
+    head_bytes: float
+    head_train_bytes: float
+    sample_bytes: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profile:
+    # `measured`, `datasheet`, or `fitted` to someone's step times.
+    source: str
+    hardware: str
+    device: str
+    dtype: str
+    notes: tuple[str, ...] = ()
+    # Of one GPU, or of a whole CPU node.
+    memory_gb: float
+    rates: Rates
+    overheads: Overheads
+    techniques: Techniques = Techniques()
+    network: Network
+    # CPU ranks share cores and memory: how much slower each is, by the number that are busy.
+    crowding: Curve | None = None
+    # All the nodes are one machine, as in a test cluster.
+    one_host: bool = False
+    # Measured layers, by `layer_key`. Other profiles derive them from the rates.
+    layers: dict[str, tuple[LayerCosts, ...]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.device not in SIZES or self.dtype not in ("float32", "bfloat16"):
+            raise ValueError("device must be cpu or cuda, and dtype float32 or bfloat16")
+        if min(self.network.within.ranks, self.network.across.ranks) < 2:
+            raise ValueError("a link joins at least 2 ranks")
+        if min(self.memory_gb, self.network.adapters) <= 0:
+            raise ValueError("memory_gb and network.adapters must be above 0")
+
+    @property
+    def element_bytes(self) -> int:
+        return 4 if self.dtype == "float32" else 2
+
+    def save(self, path: Path) -> None:
+        write_document(path, asdict(self))
+
+    @staticmethod
+    def load(path: Path) -> "Profile":
+        try:
+            return from_plain(Profile, read_document(path))
+        except ValueError as error:
+            raise InputError(f"{path} is not a profile: {error}") from None
+
+
+def layer_key(shape: Shape) -> str:
+    """What a layer's cost depends on. Models that differ only in depth share their entry."""
+    extras = ("qkv_bias", "out_bias", "mlp_bias", "qk_norm")
+    return " ".join(
+        [
+            f"hidden={shape.hidden} mlp={shape.mlp}",
+            f"heads={shape.heads}/{shape.kv_heads}x{shape.head_dim} vocab={shape.vocab}",
+            *(name for name in extras if getattr(shape, name)),
+            "scores" if shape.scores else "logits",
+        ]
+    )

@@ -1,0 +1,121 @@
+"""What `search.plan.batching` does to samples, in closed form."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from search.costs.curve import Numbers
+from search.estimate.lengths import Lengths
+
+# The numbers of parts that are worth trying.
+LADDER = np.unique(np.concatenate([2 ** np.arange(17), 3 * 2 ** np.arange(15), [5, 7, 10]]))
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class MicroBatches:
+    """One replica's micro-batches, under each of several limits."""
+
+    count: Numbers
+    # Means over the micro-batches.
+    tokens: Numbers
+    response_tokens: Numbers
+    # The length of the sequences whose attention would cost as much.
+    length: Numbers
+    # The largest micro-batch over the mean.
+    skew: Numbers
+    # The most that one can ever hold.
+    most_tokens: Numbers
+    most_response_tokens: Numbers
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Samples:
+    count: int
+    # Answers that share a prompt, and answers that are never parted.
+    per_row: int
+    together: int
+    prompts: Lengths
+    responses: Lengths
+    # How much longer these are than average ones: the fullest replica gets the longest sample.
+    stretch: float = 1.0
+
+    @property
+    def units(self) -> int:
+        return self.count // self.together
+
+    def rows(self, count: Numbers) -> Numbers:
+        """The prompts among so many samples in a row, on average over such runs."""
+        return (count + self.per_row - np.gcd(count, self.per_row)) / self.per_row
+
+    def tokens(self, count: Numbers) -> Numbers:
+        return self.stretch * (self.rows(count) * self.prompts.mean + count * self.responses.mean)
+
+    def part(self, parts: int) -> "Samples":
+        """The largest of so many runs."""
+        return replace(self, count=-(-self.units // parts) * self.together)
+
+    def replica(self, dp: int) -> "Samples":
+        """The share of the replica that has the most tokens."""
+        share = self.part(dp)
+        if dp == 1 or self.prompts.variance + self.responses.variance == 0:
+            return share
+        mean = self.tokens(self.together)
+        spread = max(
+            self.prompts.longest_of(int(self.rows(self.count))) - self.prompts.mean,
+            self.responses.longest_of(self.count) - self.responses.mean,
+        )
+        # Balancing gives the longest sample the shortest companions.
+        shortest = self.prompts.quantiles[0] + self.responses.quantiles[0]
+        longest = (mean + spread + (share.units - 1) * shortest) / (share.units * mean)
+        even = (self.units / dp + 0.25 * min(1, spread / mean)) / share.units
+        return replace(share, stretch=max(longest, even))
+
+    def limits(self) -> np.ndarray:
+        """The values of micro_batch_tokens that are worth trying."""
+        counts = -(-self.units // LADDER[: np.searchsorted(LADDER, self.units) + 1]) * self.together
+        counts = np.unique(counts)
+        rows = np.ceil(self.rows(counts))
+        mean = self.stretch * (rows * self.prompts.mean + counts * self.responses.mean)
+        deviation = np.sqrt(rows * self.prompts.variance + counts * self.responses.variance)
+        return np.ceil(mean + 2 * deviation - 1e-6).astype(int)
+
+    def micro_batches(self, limit: np.ndarray, window: int | None = None) -> MicroBatches:
+        prompt, response = self.stretch * self.prompts.mean, self.stretch * self.responses.mean
+        whole, rest = np.divmod(limit, prompt + self.per_row * response)
+        more = np.maximum(0, (rest - prompt) // max(response, 1e-9))
+        fitting = np.maximum(1, (whole * self.per_row + more) // self.together)
+        count = np.ceil(self.units / fitting)
+        largest = np.ceil(self.units / count).astype(int) * self.together
+        samples = self.count / count
+        rows = self.rows(largest) * samples / largest
+        tokens = rows * prompt + samples * response
+        pairs = rows * self.prompts.mean_square + samples * (
+            2 * self.prompts.mean * self.responses.mean + self.responses.mean_square
+        )
+        length = pairs * self.stretch / tokens
+        if window:
+            length = np.where(length > window, window * (2 - window / length), length)
+        most_tokens = self._most_tokens(limit, largest)
+        most_responses = most_tokens - self.prompts.least
+        if not self._vary:
+            most_responses = largest * self.responses.most
+        return MicroBatches(
+            count=count,
+            tokens=tokens,
+            response_tokens=samples * response,
+            length=length,
+            skew=largest / samples,
+            most_tokens=most_tokens,
+            most_response_tokens=most_responses,
+        )
+
+    @property
+    def _vary(self) -> bool:
+        return self.prompts.varies or self.responses.varies
+
+    def _most_tokens(self, limit: np.ndarray, largest: np.ndarray) -> np.ndarray:
+        count = self.count if self._vary else largest
+        rows = np.ceil(self.rows(count))
+        everything = rows * self.prompts.most + count * self.responses.most
+        alone = self.prompts.most + self.together * self.responses.most
+        return np.minimum(everything, np.maximum(limit, alone))

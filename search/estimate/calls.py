@@ -1,0 +1,100 @@
+"""The price of each action by itself."""
+
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from math import inf
+
+from search.costs.parts import elements
+from search.estimate.generation import generation_options
+from search.estimate.holdings import Holdings
+from search.estimate.options import Options, Pinned
+from search.estimate.passes import inference_options, training_options
+from search.estimate.problem import Problem
+from search.estimate.reallocation import Transfer, reallocation
+from search.estimate.stages import Stages
+from search.plan.graph import Call, Kind
+from search.plan.placement import Layout
+
+_OPTIONS = {
+    Kind.GENERATE: generation_options,
+    Kind.INFER: inference_options,
+    Kind.TRAIN: training_options,
+}
+# Guesses for the host's Python, until a run has shown better: for a token, and for a sample.
+_TOKEN_SECONDS = 1e-7
+_TEXT_SECONDS = 1e-4
+
+
+@dataclass(frozen=True, slots=True)
+class Priced:
+    options: Options
+    # The least time, if the call has its devices to itself; infinite if it does not fit even so.
+    floor: float
+
+
+class Prices:
+    """Remembers what it has worked out."""
+
+    def __init__(self, problem: Problem, holdings: Holdings, pinned: dict[str, Pinned]) -> None:
+        self._problem, self._holdings, self._pinned = problem, holdings, pinned
+        self._calls: dict[tuple[object, ...], Priced] = {}
+        self.reallocation = lru_cache(maxsize=100_000)(self._reallocation)
+
+    def call(self, name: str, layout: Layout) -> Priced:
+        per_node = self._problem.devices_per_node
+        offset = layout.first_device % per_node
+        inside = offset + layout.dp * layout.tp * layout.pp <= per_node
+        key = (name, layout.dp, layout.tp, layout.pp, 0 if inside else offset)
+        if key not in self._calls:
+            self._calls[key] = self._price(self._problem.graph.calls[name], layout)
+        return self._calls[key]
+
+    def on_host(self, call: Call) -> float:
+        problem = self._problem
+        samples, overheads = problem.samples(call), problem.profile.overheads
+        each = overheads.sample_seconds + _TOKEN_SECONDS * samples.responses.mean * len(call.reads)
+        if call.kind in (Kind.SCORE, Kind.RETOKENIZE):
+            each += _TEXT_SECONDS
+        given = problem.config.workload.reward_seconds
+        if call.kind is Kind.SCORE and given is not None:
+            each += given
+        else:
+            each = problem.lessons.sample_seconds.get(call.name, each)
+        return overheads.action_seconds + samples.count * each
+
+    def follow(self, call: Call, layout: Layout) -> float:
+        profile = self._problem.profile
+        held = elements(self._problem.shape(call), layout.tp, layout.pp).max()
+        return profile.overheads.action_seconds + float(held) * 12 / profile.rates.memory
+
+    def host_move(self, model: str, home: Layout, *, outward: bool) -> float:
+        """The host keeps a frozen model's weights, so offloading them only frees the device's."""
+        problem = self._problem
+        changes = model in problem.graph.trained or model in self._holdings.followers
+        size = self._holdings.movable(model, home).max() if changes or not outward else 0
+        return problem.profile.overheads.action_seconds + float(size) / problem.profile.rates.host
+
+    def _reallocation(self, model: str, home: Layout, copy: Layout) -> Transfer:
+        return reallocation(self._problem, self._problem.shapes[model], home, copy)
+
+    def _price(self, call: Call, layout: Layout) -> Priced:
+        problem = self._problem
+        stages, pinned = Stages(problem, call, layout), self._pinned.get(call.name, {})
+        options = _OPTIONS[call.kind](stages, problem.samples(call), pinned)
+        seconds = options.seconds + self._fetch_seconds(call, stages)
+        options = replace(options, seconds=seconds * problem.lessons.factors.get(call.name, 1.0))
+        fits = (options.work <= self._holdings.room_alone(call, layout)).all(axis=1)
+        floor = float(options.seconds[fits].min()) if fits.any() else inf
+        return Priced(options.worthwhile(), floor)
+
+    def _fetch_seconds(self, call: Call, stages: Stages) -> float:
+        """Issuing the call, and fetching each replica's samples from those that made them."""
+        problem = self._problem
+        samples, overheads = problem.samples(call), problem.profile.overheads
+        own = samples.part(stages.layout.dp).count
+        network = problem.profile.network
+        link = network.across if problem.config.cluster.nodes > 1 else network.within
+        size = 4 * own * samples.responses.mean * len(call.inputs)
+        fetching = float(link.send(size)) if size and problem.devices > 1 else 0.0
+        building = stages.layers[0] * stages.costs.setup_seconds
+        return overheads.action_seconds + own * overheads.sample_seconds + fetching + building

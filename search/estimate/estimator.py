@@ -1,0 +1,179 @@
+"""Prices a whole plan: follows memory along its schedule, and simulates a few steps."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from itertools import combinations
+
+import numpy as np
+
+from search.costs.curve import Curve
+from search.estimate.calls import Prices
+from search.estimate.holdings import Holdings, span
+from search.estimate.options import Pinned
+from search.estimate.problem import Problem
+from search.estimate.sketch import Sketch
+from search.estimate.timeline import Timeline, Timing
+from search.plan.graph import Kind
+from search.plan.placement import Layout
+from search.plan.schedule import Action, Verb, compile_schedule
+
+_TIMELINES_KEPT = 4096
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Estimate:
+    sketch: Sketch
+    timeline: Timeline
+    timing: Timing
+    # For each placed call, which of its options runs.
+    picks: dict[str, int]
+    # Bytes by action and device, before and with a call's working memory; 0 on other devices.
+    held: np.ndarray
+    used: np.ndarray
+    # By how much the fullest device is over its memory, as a share of it.
+    excess: float
+
+    @property
+    def step_seconds(self) -> float:
+        return self.timing.step_seconds
+
+    @property
+    def fits(self) -> bool:
+        return self.excess == 0
+
+
+class Estimator:
+    """Each call runs with the fastest of its options that fits, apart from `pinned` settings."""
+
+    def __init__(self, problem: Problem, pinned: dict[str, Pinned] | None = None) -> None:
+        self.problem, self.graph = problem, problem.graph
+        self.holdings = Holdings(problem)
+        self.prices = Prices(problem, self.holdings, pinned or {})
+        graph = self.graph
+        self.index = {name: number for number, name in enumerate(graph.placed)}
+        self.models = [graph.calls[name].model or "" for name in graph.placed]
+        # The placed call that is each model's home.
+        self.home = {model: self.index[graph.home_call(model)] for model in graph.models}
+        self.crowding = _crowding(problem)
+        self._trains = [graph.calls[name].kind is Kind.TRAIN for name in graph.placed]
+        self._on_host = {n: self.prices.on_host(c) for n, c in graph.calls.items() if c.on_host}
+        self._timelines: dict[Hashable, Timeline] = {}
+
+    def estimate(self, sketch: Sketch) -> Estimate:
+        timeline = self._timeline(sketch)
+        around = self._resident(sketch) + timeline.held @ self._fillings(sketch, timeline)
+        held, used = np.zeros_like(around), np.zeros_like(around)
+        picks, seconds, busy = {}, [], []
+        for row, action in enumerate(timeline.actions):
+            if action.model is None:
+                seconds.append(self._on_host[action.call])
+                busy.append(1.0)
+                continue
+            layout = self.layout_of(action, sketch)
+            own = span(layout)
+            held[row, own] = used[row, own] = around[row, own]
+            if action.verb is Verb.CALL and action.call in self.index:
+                options = self.prices.call(action.call, layout).options
+                by_stage = used[row, own].reshape(layout.pp, -1)
+                fits = (options.work <= self.holdings.usable - by_stage.max(axis=1)).all(axis=1)
+                pick = picks[action.call] = int(fits.argmax()) if fits.any() else len(fits) - 1
+                by_stage += options.work[pick, :, None]
+                price = float(options.seconds[pick]), float(options.busy[pick]) * by_stage.size
+            else:
+                price = self._move(action, sketch, layout)
+            seconds.append(price[0])
+            busy.append(price[1])
+        return Estimate(
+            sketch=sketch,
+            timeline=timeline,
+            timing=timeline.run(seconds, busy, self.crowding),
+            picks=picks,
+            held=held,
+            used=used,
+            excess=max(0.0, float(used.max()) - self.holdings.usable) / self.problem.memory_bytes,
+        )
+
+    def layout_of(self, action: Action, sketch: Sketch) -> Layout:
+        """A timeline serves many sketches, so its own actions' layouts may be another's."""
+        if action.verb in (Verb.OFFLOAD, Verb.RELOAD) or action.call not in self.index:
+            return sketch.layouts[self.home[self.graph.calls[action.call].model or ""]]
+        return sketch.layouts[self.index[action.call]]
+
+    def _move(self, action: Action, sketch: Sketch, layout: Layout) -> tuple[float, float]:
+        """The seconds and the busy devices of an action that only moves weights."""
+        assert action.model
+        if action.verb is Verb.REALLOCATE:
+            home = sketch.layouts[self.home[action.model]]
+            transfer = self.prices.reallocation(action.model, home, layout)
+            return transfer.seconds, transfer.busy
+        if action.verb is Verb.CALL:
+            seconds = self.prices.follow(self.graph.calls[action.call], layout)
+        else:
+            outward = action.verb is Verb.OFFLOAD
+            seconds = self.prices.host_move(action.model, layout, outward=outward)
+        return seconds, len(layout.devices)
+
+    def _resident(self, sketch: Sketch) -> np.ndarray:
+        holdings = self.holdings
+        total = holdings.communicators(sketch.layouts)
+        for model, home in self.home.items():
+            layout = sketch.layouts[home]
+            total = total + holdings.weights(model, layout) + holdings.state(model, layout)
+            if sketch.offload[home]:
+                total -= holdings.movable(model, layout)
+        return total
+
+    def _fillings(self, sketch: Sketch, timeline: Timeline) -> np.ndarray:
+        fillings = np.empty((len(timeline.fillers), self.problem.devices))
+        for row, number in enumerate(timeline.fillers):
+            action = timeline.actions[number]
+            assert action.model
+            home = sketch.layouts[self.home[action.model]]
+            if action.verb is Verb.RELOAD:
+                fillings[row] = self.holdings.movable(action.model, home)
+            else:
+                fillings[row] = self.holdings.copy(
+                    action.model, home, self.layout_of(action, sketch)
+                )
+        return fillings
+
+    def _timeline(self, sketch: Sketch) -> Timeline:
+        key = self._outline(sketch)
+        if key not in self._timelines:
+            if len(self._timelines) >= _TIMELINES_KEPT:
+                self._timelines.clear()
+            self._timelines[key] = Timeline(compile_schedule(self.graph, sketch.plan(self.graph)))
+        return self._timelines[key]
+
+    def _outline(self, sketch: Sketch) -> Hashable:
+        """All that a schedule's actions, and their conflicts, depend on."""
+        layouts, follows = sketch.layouts, bool(self.holdings.followers)
+        spans = [span(layout) for layout in layouts]
+        relations = tuple(
+            (spans[a].start < spans[b].stop and spans[b].start < spans[a].stop)
+            + ((follows or self.models[a] == self.models[b]) and layouts[a] == layouts[b])
+            for a, b in combinations(range(len(layouts)), 2)
+        )
+        talks = tuple(
+            each.tp * each.pp > 1 or (trains and each.dp > 1)
+            for each, trains in zip(layouts, self._trains, strict=True)
+        )
+        copies = list(zip(self.models, layouts, strict=True))
+        if follows:
+            copies.append(("actor", layouts[self.home["ref"]]))
+        in_place = tuple(self._in_place(model, sketch, layout) for model, layout in copies)
+        return relations, talks, in_place, sketch.offload, sketch.prefetch, sketch.order
+
+    def _in_place(self, model: str, sketch: Sketch, copy: Layout) -> bool:
+        home = sketch.layouts[self.home[model]]
+        if (home.tp, home.pp) != (copy.tp, copy.pp):
+            return False
+        return home is copy or not self.holdings.copy(model, home, copy).any()
+
+
+def _crowding(problem: Problem) -> Curve | None:
+    """By the busy ranks of the whole cluster."""
+    curve, hosts = problem.profile.crowding, problem.config.cluster.nodes
+    if curve is None or problem.profile.one_host:
+        return curve
+    return Curve(tuple(size * hosts for size in curve.sizes), curve.values)

@@ -1,0 +1,75 @@
+"""The spread of prompts' or responses' lengths."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from statistics import NormalDist
+
+import numpy as np
+
+from search.costs.curve import Numbers
+
+_LEVELS = (np.arange(256) + 0.5) / 256
+
+
+@dataclass(frozen=True, eq=False)
+class Lengths:
+    """Time is priced by the quantiles, and memory by what can happen at worst."""
+
+    quantiles: np.ndarray
+    least: int
+    most: int
+
+    @staticmethod
+    def fixed(tokens: int) -> "Lengths":
+        return Lengths(np.full(len(_LEVELS), float(tokens)), tokens, tokens)
+
+    @staticmethod
+    def of(lengths: np.ndarray) -> "Lengths":
+        quantiles = np.quantile(lengths, _LEVELS, method="inverted_cdf").astype(float)
+        return Lengths(quantiles, int(lengths.min()), int(lengths.max()))
+
+    @staticmethod
+    def through(points: Sequence[float]) -> "Lengths":
+        """From evenly spaced quantiles, the shortest length first and the longest last."""
+        quantiles = np.interp(_LEVELS, np.linspace(0, 1, len(points)), points)
+        return Lengths(quantiles, int(points[0]), int(points[-1]))
+
+    @staticmethod
+    def lognormal(mean: int, spread: float) -> "Lengths":
+        sigma = np.sqrt(np.log1p(spread**2))
+        draws = np.exp(sigma * np.array([NormalDist().inv_cdf(level) for level in _LEVELS]))
+        return Lengths.of(np.maximum(1, np.round(draws * mean / draws.mean())))
+
+    def within(self, least: int, most: int) -> "Lengths":
+        """The same lengths, where any from `least` to `most` may occur and no others."""
+        return Lengths(np.clip(self.quantiles, least, most), least, most)
+
+    @property
+    def varies(self) -> bool:
+        return self.least < self.most
+
+    @cached_property
+    def mean(self) -> float:
+        return float(self.quantiles.mean())
+
+    @cached_property
+    def variance(self) -> float:
+        return float(self.quantiles.var())
+
+    @property
+    def mean_square(self) -> float:
+        return self.mean**2 + self.variance
+
+    def longest_of(self, count: int) -> float:
+        """The expected longest of so many."""
+        return _longest_of(self, count)
+
+    def share_over(self, tokens: Numbers) -> Numbers:
+        return 1 - np.searchsorted(self.quantiles, tokens, side="right") / len(_LEVELS)
+
+
+@lru_cache(maxsize=4096)
+def _longest_of(lengths: Lengths, count: int) -> float:
+    chances = np.diff(np.linspace(0, 1, len(_LEVELS) + 1) ** count)
+    return float(chances @ lengths.quantiles)

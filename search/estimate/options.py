@@ -1,0 +1,48 @@
+"""The ways to run one call in one layout, each with its time and its working memory."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+
+# Settings that a plan file fixes, by their names in a `Placement`.
+Pinned = dict[str, Any]
+# No memory is spent on a gain in time below this share.
+_A_TIE = 0.003
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Options:
+    """Arrays with one entry for each option."""
+
+    micro_batch_tokens: np.ndarray
+    recompute: np.ndarray
+    # 0 stands for a cache that takes all sequences at once.
+    cache_tokens: np.ndarray
+    seconds: np.ndarray
+    # The share of that time in which an average device computes.
+    busy: np.ndarray
+    # Bytes on each stage's devices, beside weights and optimizer state.
+    work: np.ndarray
+
+    def worthwhile(self) -> "Options":
+        """The fastest first, and then each that needs less memory than all before it."""
+        peak = self.work.max(axis=1)
+        order = np.lexsort((peak, np.floor(np.log(self.seconds / self.seconds.min()) / _A_TIE)))
+        least = np.minimum.accumulate(peak[order])
+        kept = order[np.concatenate([[True], least[1:] < least[:-1]])]
+        return Options(**{name: getattr(self, name)[kept] for name in _FIELDS})
+
+    def settings(self, index: int) -> Pinned:
+        return {
+            "micro_batch_tokens": int(self.micro_batch_tokens[index]),
+            "recompute": bool(self.recompute[index]),
+            "cache_tokens": int(self.cache_tokens[index]) or None,
+        }
+
+
+_FIELDS = tuple(item.name for item in fields(Options))
+
+
+def choices(pinned: Pinned, name: str, otherwise: np.ndarray) -> np.ndarray:
+    return np.array([pinned[name] or 0]) if name in pinned else otherwise

@@ -1,0 +1,126 @@
+"""Turns an estimate into a whole plan with its prediction, and says where the memory goes."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from search.costs.parts import parameters
+from search.estimate.estimator import Estimate, Estimator
+from search.estimate.problem import GB
+from search.plan.plan import Plan, Prediction
+
+# What one node is taken to write to shared storage in a second.
+_STORAGE_RATE = 0.5 * GB
+
+
+@dataclass(frozen=True, kw_only=True)
+class Peak:
+    """The fullest device, at its fullest."""
+
+    device: int
+    action: str
+    # GB by what it holds.
+    parts: dict[str, float]
+
+    @property
+    def total(self) -> float:
+        return sum(self.parts.values())
+
+
+def complete_plan(estimator: Estimator, estimate: Estimate) -> Plan:
+    layouts = dict(zip(estimator.graph.placed, estimate.sketch.layouts, strict=True))
+    settings = {
+        name: estimator.prices.call(name, layouts[name]).options.settings(pick)
+        for name, pick in estimate.picks.items()
+    }
+    plan = estimate.sketch.plan(estimator.graph, settings)
+    return replace(plan, predicted=_predict(estimator, estimate))
+
+
+def fullest(estimator: Estimator, estimate: Estimate) -> Peak:
+    row, device = map(int, np.unravel_index(estimate.used.argmax(), estimate.used.shape))
+    holdings, sketch = estimator.holdings, estimate.sketch
+    timeline = estimate.timeline
+    moving = {
+        timeline.actions[number].name
+        for number, held in zip(timeline.fillers, timeline.held[row], strict=True)
+        if held
+    }
+    weights = state = 0.0
+    for model, home in estimator.home.items():
+        away = sketch.offload[home] and f"reload {model}" not in moving
+        trained = model in estimator.graph.trained
+        if trained or not away:
+            weights += holdings.weights(model, sketch.layouts[home])[device]
+        if not (trained and away):
+            state += holdings.state(model, sketch.layouts[home])[device]
+    communicators = holdings.communicators(sketch.layouts)[device]
+    held, used = estimate.held[row, device], estimate.used[row, device]
+    action = timeline.actions[row]
+    working = {"generate": "cache and activations", "train": "gradients and activations"}
+    parts = {
+        "weights": weights,
+        "optimizer state": state,
+        "copies of weights": held - weights - state - communicators,
+        working.get(estimator.graph.calls[action.call].kind, "activations"): used - held,
+        "communicators": communicators,
+        "reserve": holdings.with_reserve(used) - used,
+    }
+    return Peak(
+        device=device,
+        action=action.name,
+        parts={name: float(size) / GB for name, size in parts.items() if size > 1},
+    )
+
+
+def _predict(estimator: Estimator, estimate: Estimate) -> Prediction:
+    actions, timing = estimate.timeline.actions, estimate.timing
+    used = estimator.holdings.with_reserve(estimate.used) / GB
+    begin = min(s for action, s in zip(actions, timing.starts, strict=True) if not action.ahead)
+    times = list(zip(actions, timing.starts, timing.ends, strict=True))
+    return Prediction(
+        step_seconds=timing.step_seconds,
+        save_seconds=_save_seconds(estimator, estimate),
+        host_memory_gb_per_node=_host_memory_gb(estimator, estimate),
+        peak_memory_gb=used.max(axis=0).tolist(),
+        starts={action.name: start - begin for action, start, _ in times},
+        seconds={action.name: end - start for action, start, end in times},
+        memory_gb={
+            a.name: float(row.max()) for a, row in zip(actions, used, strict=True) if a.model
+        },
+        profile=estimator.problem.profile.source,
+    )
+
+
+def _saved_bytes(estimator: Estimator, estimate: Estimate) -> np.ndarray:
+    """By device: its share of the fp32 weights and moments."""
+    problem, saved = estimator.problem, np.zeros(estimator.problem.devices)
+    for model in {*estimator.graph.trained, *estimator.holdings.followers}:
+        assert model
+        held = estimator.holdings.weights(model, estimate.sketch.layouts[estimator.home[model]])
+        each = 12 if model in estimator.graph.trained else 4
+        saved += each * parameters(problem.shapes[model]) * held / held.sum()
+    return saved
+
+
+def _save_seconds(estimator: Estimator, estimate: Estimate) -> float:
+    by_node = _saved_bytes(estimator, estimate).reshape(-1, estimator.problem.devices_per_node)
+    return 1 + float(by_node.sum(axis=1).max()) / _STORAGE_RATE
+
+
+def _host_memory_gb(estimator: Estimator, estimate: Estimate) -> float:
+    problem, graph, sketch = estimator.problem, estimator.graph, estimate.sketch
+    held = _saved_bytes(estimator, estimate) + problem.profile.overheads.process_gb * GB
+    for model, home in estimator.home.items():
+        if sketch.offload[home]:
+            held += estimator.holdings.movable(model, sketch.layouts[home])
+    if problem.profile.device == "cpu":
+        held += estimate.used.max(axis=0)
+    # Two steps' samples, which one node may hold both as their maker and as their reader.
+    samples = sum(
+        4 * len(call.writes) * problem.samples(call).count * problem.samples(call).responses.most
+        for call in graph.calls.values()
+        if call.writes
+    )
+    by_node = held.reshape(-1, problem.devices_per_node).sum(axis=1)
+    return float(by_node.max() + 4 * samples) / GB

@@ -1,0 +1,134 @@
+"""Everything that the cost of a plan depends on."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+
+from conf.schema import Config
+from search.costs.profile import LayerCosts, Profile
+from search.costs.roofline import layer_costs
+from search.estimate.batches import Samples
+from search.estimate.lengths import Lengths
+from search.plan.graph import RESPONSES_PER_ROW, Call, Graph
+from search.plan.shape import Shape
+from search.plan.sizes import SIZES, Sizes
+
+GB = 1e9
+
+
+class DataLengths(Protocol):
+    @property
+    def prompt_lengths(self) -> np.ndarray: ...
+
+    @property
+    def response_lengths(self) -> np.ndarray: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lessons:
+    """What an earlier run of the same job showed."""
+
+    response_deciles: tuple[float, ...] = ()
+    # Measured over estimated time, by call.
+    factors: dict[str, float] = field(default_factory=dict)
+    # By call on the host.
+    sample_seconds: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Problem:
+    config: Config
+    graph: Graph
+    shapes: dict[str, Shape]
+    profile: Profile
+    data: DataLengths | None = None
+    lessons: Lessons = Lessons()
+    _costs: dict[tuple[str, int], LayerCosts] = field(default_factory=dict, init=False)
+
+    @cached_property
+    def devices(self) -> int:
+        return self.config.cluster.devices
+
+    @cached_property
+    def devices_per_node(self) -> int:
+        return self.config.cluster.devices_per_node
+
+    @property
+    def sizes(self) -> Sizes:
+        return SIZES[self.profile.device]
+
+    @cached_property
+    def memory_bytes(self) -> float:
+        """Of one device. A CPU rank has its share of the node, less the process itself."""
+        profile = self.profile
+        if self.config.cluster.device_memory_gb:
+            return self.config.cluster.device_memory_gb * GB
+        if profile.device == "cuda":
+            return profile.memory_gb * GB
+        each = profile.memory_gb / (self.devices if profile.one_host else self.devices_per_node)
+        return max(each - profile.overheads.process_gb, each / 10) * GB
+
+    @cached_property
+    def prompts(self) -> Lengths:
+        if given := self.config.workload.prompt_tokens:
+            return Lengths.fixed(given)
+        if self.data is not None:
+            return Lengths.of(np.asarray(self.data.prompt_lengths))
+        return Lengths.fixed(self.config.data.max_prompt_tokens)
+
+    @cached_property
+    def generated(self) -> Lengths:
+        """Unless something says otherwise, every answer runs to its limit."""
+        generation, given = self.config.generation, self._given_responses
+        most = max(generation.max_new_tokens, self.config.workload.response_tokens or 0)
+        least = min(generation.min_new_tokens + 1, most)
+        if given:
+            return given.within(min(least, given.least), most)
+        if self.lessons.response_deciles:
+            return Lengths.through(self.lessons.response_deciles).within(least, most)
+        return Lengths.fixed(most).within(least, most)
+
+    @cached_property
+    def stored(self) -> Lengths:
+        """The responses that the data holds."""
+        if self._given_responses:
+            return self._given_responses
+        if self.data is not None and RESPONSES_PER_ROW[self.graph.data]:
+            return Lengths.of(np.asarray(self.data.response_lengths).ravel())
+        return Lengths.fixed(self.config.generation.max_new_tokens)
+
+    def samples(self, call: Call) -> Samples:
+        """A step's work for a call."""
+        rows, per_row = self.config.train.batch_size, call.samples_per_row
+        stored = RESPONSES_PER_ROW[self.graph.data] and not self._is_generated(call)
+        return Samples(
+            count=rows * per_row,
+            per_row=per_row if call.uses_prompt else 1,
+            together=per_row if self.graph.keeps_rows_whole(call) else 1,
+            prompts=self.prompts,
+            responses=self.stored if stored else self.generated,
+        )
+
+    def shape(self, call: Call) -> Shape:
+        assert call.model
+        return self.shapes[call.model]
+
+    def costs(self, call: Call, tp: int) -> LayerCosts:
+        assert call.model
+        if (call.model, tp) not in self._costs:
+            self._costs[call.model, tp] = layer_costs(self.profile, self.shape(call), tp)
+        return self._costs[call.model, tp]
+
+    def _is_generated(self, call: Call) -> bool:
+        writer = self.graph.calls.get(self.graph.writers.get(call.response, ""))
+        # Retokenized text is as long as the response that it was made from.
+        return writer is not None and (not writer.on_host or self._is_generated(writer))
+
+    @cached_property
+    def _given_responses(self) -> Lengths | None:
+        workload = self.config.workload
+        if workload.response_tokens is None:
+            return None
+        return Lengths.lognormal(workload.response_tokens, workload.response_spread)

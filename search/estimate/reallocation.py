@@ -1,0 +1,127 @@
+"""The cost of `search.plan.routes`, without listing them.
+
+A model is cut along its depth wherever a stage of either layout ends, and across wherever a tp
+part ends. In each cell of that grid, the devices that hold it and those that need it are the same.
+"""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from search.costs.parts import block_elements, layer_counts
+from search.estimate.problem import Problem
+from search.plan.placement import Layout
+from search.plan.shape import Shape
+
+_PARAMETERS_IN_A_BLOCK = 9
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Transfer:
+    seconds: float
+    # The devices that are busy with it, on average, if they are CPUs.
+    busy: float
+    # All that devices receive, and the part that enters nodes.
+    moved_bytes: float
+    entering_bytes: float
+
+
+def reallocation(problem: Problem, shape: Shape, home: Layout, copy: Layout) -> Transfer:
+    profile, per_node = problem.profile, problem.devices_per_node
+    network = profile.network
+    elements, messages, held_stages, needed_stages = _depths(shape, home.pp, copy.pp)
+    shares, held_parts, needed_parts = _widths(shape, home.tp, copy.tp)
+    size = np.outer(elements * profile.element_bytes, shares).astype(np.float32)
+
+    # By node, device, depth and width.
+    first = min(home.first_device, copy.first_device) // per_node * per_node
+    stop = -(-max(home.devices.stop, copy.devices.stop) // per_node) * per_node
+    grid = (-1, per_node, *size.shape)
+    holds = _cells(home, held_stages, held_parts, range(first, stop)).reshape(grid)
+    needs = _cells(copy, needed_stages, needed_parts, range(first, stop)).reshape(grid)
+    lacks = needs & ~holds
+    holders, lackers = (each.sum(axis=1, dtype=np.float32) for each in (holds, lacks))
+    enters = (lackers > 0) & (holders == 0)
+
+    # Seconds for each cell. Senders take turns, and a door passes on what came in.
+    near = size / network.within.bandwidth + _column(messages * network.within.message_seconds)
+    far = size / network.across.bandwidth + _column(messages * network.across.message_seconds)
+    near, far = near.astype(np.float32), far.astype(np.float32)
+    exports = enters.sum(axis=0, dtype=np.float32) / holders.sum(axis=0)
+    serves = lackers / np.maximum(holders, 1)
+    sending = exports * far + serves * near
+    receiving = np.where(
+        enters, np.maximum(exports, 1) * far + (lackers - 1) * near, np.maximum(serves, 1) * near
+    )
+    sent = np.einsum("ndlw,nlw->ndl", holds, sending)
+    received = np.einsum("ndlw,nlw->ndl", lacks, receiving)
+
+    # Both directions are in use at once only for cells that share a bucket.
+    bucket = problem.config.runtime.bucket_mb * 1e6
+    buckets = float(size.sum()) / bucket
+    in_turn = np.maximum(sent, received).sum(axis=2)
+    at_once = np.maximum(sent.sum(axis=2), received.sum(axis=2))
+    moving = at_once + (in_turn - at_once) * max(0.0, 1 - 1 / buckets)
+    entering = (enters * size).sum(axis=(1, 2))
+    leaving = (holders * exports * size).sum(axis=(1, 2))
+    node = max(entering.max(), leaving.max()) / (network.across.bandwidth * network.adapters)
+
+    copying = 0.0
+    if (home.tp, home.pp) != (copy.tp, copy.pp):
+        kept = np.einsum("ndlw,lw->nd", needs & holds, size)
+        copying = 2 * float(kept.max()) / profile.rates.memory
+    link = network.across if entering.any() else network.within
+    moved = float((lackers * size).sum())
+    waiting = link.latency * np.ceil(buckets / min(home.pp, copy.pp)) if moved else 0.0
+    seconds = max(float(moving.max()), node) + copying + waiting + profile.overheads.action_seconds
+    working = 2 * moved / network.within.bandwidth + copying * len(copy.devices)
+    return Transfer(
+        seconds=float(seconds),
+        busy=float(working / seconds),
+        moved_bytes=moved,
+        entering_bytes=float(entering.sum()),
+    )
+
+
+def _column(values: np.ndarray) -> np.ndarray:
+    return values[:, None]
+
+
+def _cells(layout: Layout, stages: np.ndarray, parts: np.ndarray, devices: range) -> np.ndarray:
+    """By device, depth and width: whether the layout has that cell there."""
+    cells = np.zeros((len(devices), stages.shape[1], parts.shape[1]), bool)
+    start = layout.first_device - devices.start
+    own = cells[start : start + len(layout.devices)]
+    own.reshape(layout.pp, layout.dp, layout.tp, *own.shape[1:])[:] = (
+        stages[:, None, None, :, None] & parts[:, None, :]
+    )
+    return cells
+
+
+@lru_cache(maxsize=4096)
+def _depths(shape: Shape, home_pp: int, copy_pp: int) -> tuple[np.ndarray, ...]:
+    """The embedding, runs of layers, the head: elements, parameters, and each side's stages."""
+    ends = [np.cumsum(layer_counts(shape, pp)) for pp in (home_pp, copy_pp)]
+    cuts = np.union1d(*ends)
+    layers = np.diff(cuts, prepend=0)
+    table = shape.vocab * shape.hidden
+    head = shape.hidden + (0 if shape.tied or shape.scores else table)
+    sides = []
+    for each in ends:
+        stages = np.array([0, *np.searchsorted(each, cuts), len(each) - 1])
+        side = np.arange(len(each))[:, None] == stages
+        side[-1, 0] |= shape.tied
+        sides.append(side)
+    elements = np.array([table, *(layers * block_elements(shape, 1)), head])
+    return elements, np.array([1, *(layers * _PARAMETERS_IN_A_BLOCK), 2]), *sides
+
+
+@lru_cache(maxsize=4096)
+def _widths(shape: Shape, home_tp: int, copy_tp: int) -> tuple[np.ndarray, ...]:
+    """Strips across every parameter: each one's share, and each side's parts."""
+    sizes = [block_elements(shape, tp) for tp in (home_tp, copy_tp)]
+    ends = [np.round(np.cumsum(each) / each.sum(), 9) for each in sizes]
+    cuts = np.union1d(*ends)
+    sides = [np.arange(len(each))[:, None] == np.searchsorted(each, cuts) for each in ends]
+    return np.diff(cuts, prepend=0), *sides

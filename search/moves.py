@@ -1,0 +1,209 @@
+"""Random changes to a sketch. Most change several calls, since one alone seldom gains."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterable
+from random import Random
+
+from search.estimate.sketch import Sketch
+from search.plan.placement import Layout
+from search.space import Space, first_devices, is_mesh
+
+# The meshes that some calls move to, by their index.
+Meshes = dict[int, range]
+MOST_PREFETCH = 3
+
+
+class Moves:
+    def __init__(self, space: Space, random: Random) -> None:
+        self._space, self._problem, self._random = space, space.problem, random
+        self._estimator, self._graph = space.estimator, space.estimator.graph
+        self._calls = range(len(self._graph.placed))
+        self._firsts = {size: first_devices(self._problem, size) for size in space.sizes}
+        names, ancestors = self._graph.placed, self._graph.ancestors
+        self._unordered = [
+            [b for b in self._calls if names[b] not in ancestors[name] | {name}] for name in names
+        ]
+        weights: dict[Callable[[Sketch], Sketch | None], int] = {
+            self._change_layout: 5,
+            self._share_layout: 2,
+            self._move: 5,
+            self._shift_border: 3,
+            self._divide: 3,
+            self._merge: 1,
+            self._swap: 1,
+            self._mirror: 1,
+            self._toggle_offload: 2,
+            self._change_prefetch: 2,
+            self._reorder: 2,
+        }
+        self._moves = [move for move, weight in weights.items() for _ in range(weight)]
+
+    def propose(self, sketch: Sketch) -> Sketch:
+        """One move, and now and then more."""
+        while True:
+            sketch = self._random.choice(self._moves)(sketch) or sketch
+            if self._random.random() > 0.25:
+                return self._tidy(sketch)
+
+    def _change_layout(self, sketch: Sketch) -> Sketch | None:
+        call = self._random.choice(self._calls)
+        chosen = self._companions(sketch, call) if self._random.random() < 0.3 else [call]
+        return self._place(sketch, {each: sketch.layouts[each].devices for each in chosen})
+
+    def _share_layout(self, sketch: Sketch) -> Sketch:
+        """So that the calls need no reallocation, or no more communicators."""
+        call, models = self._random.choice(self._calls), self._estimator.models
+        alike = [each for each in self._calls if models[each] == models[call] and each != call]
+        other = self._random.choice(alike or self._calls)
+        return sketch._replace(layouts=_with(sketch.layouts, other, sketch.layouts[call]))
+
+    def _move(self, sketch: Sketch) -> Sketch | None:
+        call = self._random.choice(self._calls)
+        return self._place(
+            sketch, dict.fromkeys(self._some(sketch, call), self._mesh(sketch, call))
+        )
+
+    def _shift_border(self, sketch: Sketch) -> Sketch | None:
+        """Meshes that meet at a device keep meeting."""
+        mesh = self._random.choice(sketch.layouts).devices
+        old = self._random.choice((mesh.start, mesh.stop))
+        stride = self._random.choice((1, *[self._problem.devices_per_node] * 3))
+        new = old + self._random.choice((-1, 1)) * stride * self._steps()
+        everyone = self._random.random() < 0.6
+        meshes = {}
+        for call, layout in enumerate(sketch.layouts):
+            ends = layout.devices.start, layout.devices.stop
+            if old in ends and (everyone or self._random.random() < 0.5):
+                meshes[call] = range(*(new if end == old else end for end in ends))
+        return self._place(sketch, meshes)
+
+    def _divide(self, sketch: Sketch) -> Sketch | None:
+        """Two calls, or two groups of them, divide their devices and run side by side."""
+        one = self._random.choice(self._calls)
+        other = self._random.choice(self._unordered[one] or self._calls)
+        both = _hull(sketch, (one, other))
+        if self._random.random() < 0.3:
+            both = range(self._problem.devices)
+        per_node = self._problem.devices_per_node
+        cuts = both[per_node::per_node] if len(both) > per_node else both[1:]
+        if not cuts:
+            return None
+        cut = self._random.choice(cuts)
+        sides = [range(both.start, cut), range(cut, both.stop)]
+        self._random.shuffle(sides)
+        meshes = dict.fromkeys(self._some(sketch, one), sides[0])
+        return self._place(sketch, meshes | dict.fromkeys(self._some(sketch, other), sides[1]))
+
+    def _merge(self, sketch: Sketch) -> Sketch | None:
+        calls = [self._random.choice(self._calls) for _ in range(2)]
+        chosen = [each for call in calls for each in self._some(sketch, call)]
+        return self._place(sketch, dict.fromkeys(chosen, _hull(sketch, calls)))
+
+    def _swap(self, sketch: Sketch) -> Sketch | None:
+        one, other = (self._random.choice(self._calls) for _ in range(2))
+        meshes = dict.fromkeys(self._some(sketch, one), sketch.layouts[other].devices)
+        meshes |= dict.fromkeys(self._some(sketch, other), sketch.layouts[one].devices)
+        return self._place(sketch, meshes)
+
+    def _mirror(self, sketch: Sketch) -> Sketch:
+        """Some calls go to the other end of the cluster, in the same layouts."""
+        layouts = list(sketch.layouts)
+        for call, each in enumerate(layouts):
+            if self._random.random() < 0.5:
+                layouts[call] = _at(each, self._problem.devices - each.devices.stop)
+        return sketch._replace(layouts=tuple(layouts))
+
+    def _toggle_offload(self, sketch: Sketch) -> Sketch:
+        home = self._random.choice(list(self._estimator.home.values()))
+        return sketch._replace(
+            offload=_with(sketch.offload, home, not sketch.offload[home]),
+            prefetch=_with(sketch.prefetch, home, self._random.randrange(2)),
+        )
+
+    def _change_prefetch(self, sketch: Sketch) -> Sketch | None:
+        fetching = [call for call in self._calls if self._fetches(sketch, call)]
+        if not fetching:
+            return None
+        call, count = self._random.choice(fetching), self._random.randint(0, MOST_PREFETCH)
+        return sketch._replace(prefetch=_with(sketch.prefetch, call, count))
+
+    def _reorder(self, sketch: Sketch) -> Sketch:
+        order, ancestors = list(sketch.order), self._graph.ancestors
+        name = order.pop(self._random.randrange(len(order)))
+        before = [n + 1 for n, other in enumerate(order) if other in ancestors[name]]
+        after = [n for n, other in enumerate(order) if name in ancestors[other]]
+        position = self._random.randint(max(before, default=0), min(after, default=len(order)))
+        return sketch._replace(order=(*order[:position], name, *order[position:]))
+
+    def _mesh(self, sketch: Sketch, call: int) -> range:
+        """Another call's, what lies beside that, or one of a size near the call's own."""
+        random, devices = self._random, self._problem.devices
+        other, draw = random.choice(sketch.layouts).devices, random.random()
+        if draw < 0.25:
+            return other
+        if draw < 0.4:
+            return range(other.start) or range(other.stop, devices)
+        sizes = self._space.sizes
+        near = bisect_left(sizes, len(sketch.layouts[call].devices))
+        near += random.choice((-1, 0, 1)) * self._steps()
+        size = sizes[near] if draw < 0.75 and 0 <= near < len(sizes) else random.choice(sizes)
+        first = random.choice((other.start, other.stop, other.start - size, other.stop - size))
+        if not is_mesh(self._problem, range(first, first + size)) or random.random() < 0.1:
+            first = random.choice(self._firsts[size])
+        return range(first, first + size)
+
+    def _some(self, sketch: Sketch, call: int) -> list[int]:
+        """The call alone, with its model's other calls, or with those on its devices."""
+        draw, models = self._random.random(), self._estimator.models
+        if draw < 0.55:
+            return [call]
+        if draw < 0.8:
+            return [each for each in self._calls if models[each] == models[call]]
+        return self._companions(sketch, call)
+
+    def _companions(self, sketch: Sketch, call: int) -> list[int]:
+        own = sketch.layouts[call].devices
+        return [each for each in self._calls if sketch.layouts[each].devices == own]
+
+    def _place(self, sketch: Sketch, meshes: Meshes) -> Sketch | None:
+        """Mostly in one of the fastest layouts. Calls that had the same layout often keep one."""
+        layouts, models = list(sketch.layouts), self._estimator.models
+        drawn: dict[tuple[object, ...], Layout] = {}
+        keeps = self._random.random() < 0.5
+        for call in sorted(meshes, key=lambda _: self._random.random()):
+            mesh = meshes[call]
+            ranked = self._space.layouts[call].get(len(mesh))
+            if not ranked or not is_mesh(self._problem, mesh):
+                return None
+            rank = int(self._random.expovariate(self._random.choice((1.5, 1.5, 0.25))))
+            layouts[call] = _at(ranked[rank % len(ranked)], mesh.start)
+            if keeps:
+                layouts[call] = drawn.setdefault(
+                    (models[call], sketch.layouts[call], mesh), layouts[call]
+                )
+        return sketch._replace(layouts=tuple(layouts))
+
+    def _steps(self) -> int:
+        """Mostly 1, and now and then up to the number of nodes."""
+        return int(max(2, self._problem.config.cluster.nodes) ** (self._random.random() ** 2))
+
+    def _fetches(self, sketch: Sketch, call: int) -> bool:
+        home = self._estimator.home[self._estimator.models[call]]
+        return sketch.layouts[call] != sketch.layouts[home] or sketch.offload[call]
+
+    def _tidy(self, sketch: Sketch) -> Sketch:
+        prefetch = (n and n * self._fetches(sketch, call) for call, n in enumerate(sketch.prefetch))
+        return sketch._replace(prefetch=tuple(prefetch))
+
+
+def _with(values: tuple, index: int, value: object) -> tuple:
+    return (*values[:index], value, *values[index + 1 :])
+
+
+def _at(layout: Layout, first_device: int) -> Layout:
+    return Layout(first_device=first_device, dp=layout.dp, tp=layout.tp, pp=layout.pp)
+
+
+def _hull(sketch: Sketch, calls: Iterable[int]) -> range:
+    meshes = [sketch.layouts[call].devices for call in calls]
+    return range(min(each.start for each in meshes), max(each.stop for each in meshes))

@@ -1,0 +1,92 @@
+"""Finds the plan that a config asks for, with the baselines and the bound beside it."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from math import inf, log2
+
+from search import baselines
+from search.bounds import lower_bound
+from search.estimate.estimator import Estimate, Estimator
+from search.estimate.problem import Problem
+from search.estimate.sketch import Sketch
+from search.mcmc import Effort, Found, temper
+from search.plan.plan import Plan
+from search.space import Space
+
+BASELINES = ("heuristic", "uniform", "split")
+_PINNABLE = ("micro_batch_tokens", "recompute", "cache_tokens")
+# The search ends this close to the lower bound.
+_CLOSE = 1.002
+
+
+@dataclass(frozen=True)
+class Priced:
+    """An estimate, and the estimator that can explain it."""
+
+    estimator: Estimator
+    estimate: Estimate
+
+
+class Planner:
+    """Its clock starts with it, and allows `search.seconds` of CPU time."""
+
+    def __init__(self, problem: Problem, progress: Callable[[str], None] | None = None) -> None:
+        self.problem, self.estimator, self._progress = problem, Estimator(problem), progress
+        self._start, self._reported = time.process_time(), 0
+
+    @property
+    def cpu_seconds(self) -> float:
+        return time.process_time() - self._start
+
+    @cached_property
+    def space(self) -> Space:
+        return Space(self.estimator, lambda: self._spent(0.5))
+
+    @cached_property
+    def baselines(self) -> dict[str, Estimate | None]:
+        """Where a baseline has no plan that fits, its nearest miss or None."""
+        return {
+            "heuristic": baselines.heuristic(self.estimator),
+            "uniform": baselines.uniform(self.space),
+            "split": baselines.split(self.space),
+        }
+
+    @cached_property
+    def lower_bound(self) -> float:
+        return lower_bound(self.space)
+
+    def search(self, seed: int | None = None) -> Found:
+        config, starts = self.problem.config, [each for each in self.baselines.values() if each]
+        seed = config.seed if seed is None else seed
+        # Where some call fits nowhere even by itself, there is nothing to look for.
+        effort = self._effort() if self.lower_bound < inf else Effort(proposals=0)
+        return temper(self.space, starts, effort, seed, lambda: self._spent(1.0))
+
+    def _effort(self) -> Effort:
+        settings, calls = self.problem.config.search, len(self.problem.graph.placed)
+        patience = int(40 * calls**1.5 * (1 + log2(self.problem.devices)))
+        proposals = settings.proposals or 4 * patience
+        if not settings.early_stop:
+            return Effort(proposals=proposals)
+        return Effort(proposals=proposals, patience=patience, good_enough=self.lower_bound * _CLOSE)
+
+    def _spent(self, share: float) -> bool:
+        spent, allowed = self.cpu_seconds, self.problem.config.search.seconds
+        if self._progress and int(spent) > self._reported:
+            self._reported = int(spent)
+            self._progress(f"Planning: {self._reported} s of at most {allowed:g}")
+        return spent > share * allowed
+
+
+def price(problem: Problem, plan: Plan, left_open: dict[str, set[str]] | None = None) -> Priced:
+    """A given plan, with the best values for the settings that it leaves open."""
+    graph, left_open = problem.graph, left_open or {}
+    pinned = {
+        name: {key: getattr(each, key) for key in _PINNABLE if key not in left_open.get(name, ())}
+        for name, each in plan.calls.items()
+    }
+    estimator = Estimator(problem, pinned)
+    free = [n for name, n in estimator.index.items() if "offload" in left_open.get(name, ())]
+    return Priced(estimator, baselines.best_offload(estimator, Sketch.of(graph, plan), free))

@@ -1,0 +1,75 @@
+"""The layouts that a call may be given: part of one node, or whole nodes."""
+
+from collections.abc import Callable, Iterator
+from math import inf
+
+from search.estimate.estimator import Estimator
+from search.estimate.problem import Problem
+from search.plan.placement import Layout
+from search.plan.plan import most_tp
+from search.plan.shape import Shape
+
+
+def mesh_sizes(problem: Problem) -> list[int]:
+    per_node = problem.devices_per_node
+    return [*range(1, per_node), *range(per_node, problem.devices + 1, per_node)]
+
+
+def first_devices(problem: Problem, size: int) -> list[int]:
+    per_node = problem.devices_per_node
+    nodes = range(0, problem.devices - max(size, per_node) + 1, per_node)
+    return [node + offset for node in nodes for offset in range(max(1, per_node - size + 1))]
+
+
+def is_mesh(problem: Problem, devices: range) -> bool:
+    per_node = problem.devices_per_node
+    if not devices or devices.start < 0 or devices.stop > problem.devices:
+        return False
+    whole = devices.start % per_node == devices.stop % per_node == 0
+    return whole or devices.start // per_node == devices[-1] // per_node
+
+
+def layouts_of(problem: Problem, size: int, *shapes: Shape) -> Iterator[Layout]:
+    """From device 0. A tp group lies in one node, or fills two."""
+    per_node = problem.devices_per_node
+    for tp in range(1, min(size, 2 * per_node, *map(most_tp, shapes)) + 1):
+        if size % tp == 0 and (size <= per_node or per_node % tp == 0 or tp == 2 * per_node):
+            for pp in range(1, min(size // tp, *(shape.layers for shape in shapes)) + 1):
+                if size // tp % pp == 0:
+                    yield Layout(dp=size // tp // pp, tp=tp, pp=pp)
+
+
+class Space:
+    """For each placed call and mesh size, the layouts that fit by themselves, the fastest first.
+
+    Once `out_of_time` says so, the sizes that are still unpriced are left out.
+    """
+
+    def __init__(
+        self, estimator: Estimator, out_of_time: Callable[[], bool] = lambda: False
+    ) -> None:
+        self.estimator, self.problem = estimator, estimator.problem
+        self.layouts: list[dict[int, list[Layout]]] = [{} for _ in estimator.models]
+        self.floors: list[dict[int, float]] = [{} for _ in estimator.models]
+        self.left_out: list[int] = []
+        devices = self.problem.devices
+        # The whole cluster first, then its halves, quarters and so on.
+        for size in sorted(mesh_sizes(self.problem), key=lambda n: (devices % n > 0, -n)):
+            if size < devices and out_of_time():
+                self.left_out.append(size)
+            else:
+                self._price(size)
+        self.sizes = sorted(set(mesh_sizes(self.problem)) - set(self.left_out))
+
+    def _price(self, size: int) -> None:
+        estimator = self.estimator
+        for index, name in enumerate(estimator.graph.placed):
+            shape = self.problem.shapes[estimator.models[index]]
+            floors = {
+                layout: floor
+                for layout in layouts_of(self.problem, size, shape)
+                if (floor := estimator.prices.call(name, layout).floor) < inf
+            }
+            if floors:
+                self.layouts[index][size] = sorted(floors, key=floors.__getitem__)
+                self.floors[index][size] = min(floors.values())

@@ -1,0 +1,264 @@
+"""From a checked config to a plan: finds the profile, then searches or prices."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from conf.errors import InputError, suggestion
+from conf.schema import Config
+from profiler import cache
+from profiler.request import Request
+from search import advice
+from search.costs.datasheet import datasheet, find_card
+from search.costs.profile import Profile
+from search.estimate.prediction import complete_plan, fullest
+from search.estimate.problem import DataLengths, Lessons, Problem
+from search.mcmc import Found
+from search.plan.graph import RESPONSES_PER_ROW, Graph, Kind
+from search.plan.plan import Plan, check_plan, load_plan
+from search.plan.shape import Shape
+from search.planner import BASELINES, Planner, Priced, price
+from toolkit.choice import Choice
+from toolkit.history import learn_from_run, recall
+from toolkit.plan_view import show
+
+__all__ = [
+    "Choice",
+    "NoFit",
+    "Profile",
+    "ProfilingJob",
+    "check_plan_input",
+    "choose_plan",
+    "find_profile",
+    "learn_from_run",
+    "price_plan",
+    "profiling_job",
+    "show",
+]
+
+Shapes = dict[str, Shape]
+_PLANS, _PROFILES = ("search", *BASELINES), ("auto", "datasheet")
+
+
+class NoFit(InputError):
+    """The job needs more memory, or more devices, than the cluster has."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProfilingJob:
+    """Each of `config`'s devices runs `python -m module arguments`."""
+
+    module: str
+    arguments: list[str]
+    config: Config
+    nodes: int
+    minutes: float
+
+
+def check_plan_input(config: Config, graph: Graph, shapes: Shapes) -> None:
+    """Refuse what no profiling job could mend."""
+    if config.plan not in _PLANS:
+        _read_plan(config, graph, shapes)
+    if config.plan == "split" and config.cluster.devices < len(graph.models):
+        raise _no_split(config, graph)
+    profile = None if config.profile == "auto" else find_profile(config, graph, shapes)
+    if profile and (profile.device, profile.dtype) != (config.cluster.device, config.dtype):
+        raise InputError(
+            f"profile={config.profile} is for {profile.dtype} on {profile.device}, and this run "
+            f"uses {config.dtype} on {config.cluster.device}. Use profile=auto."
+        )
+    if profile := profile or _assumed_profile(config):
+        problem = Problem(config=config, graph=graph, shapes=shapes, profile=profile)
+        if advice.is_hopeless(problem):
+            planner = Planner(problem)
+            raise _nothing_fits(Priced(planner.estimator, planner.search().best))
+
+
+def find_profile(config: Config, graph: Graph, shapes: Shapes) -> Profile | None:
+    """None if it has yet to be measured."""
+    if config.profile == "datasheet":
+        return datasheet(config)
+    if config.profile == "auto":
+        profile = cache.known(config)
+        return datasheet(config) if cache.missing(profile, shapes.values()) else profile
+    profile = read_profile(config)
+    if profile.layers and (lacking := cache.missing(profile, shapes.values())):
+        model = next(name for name, shape in shapes.items() if shape in lacking)
+        raise InputError(
+            f"profile={config.profile} was measured for other layers than those of the {model} "
+            "model. Use profile=auto to measure them, or profile=datasheet."
+        )
+    return profile
+
+
+def read_profile(config: Config) -> Profile:
+    return Profile.load(_existing("profile", config.profile, _PROFILES))
+
+
+def profiling_job(config: Config, graph: Graph, shapes: Shapes, folder: Path) -> ProfilingJob:
+    small = cache.profiled(config)
+    lacking = cache.missing(cache.known(config), shapes.values())
+    request = Request(config=small, shapes=lacking, target=cache.own_file(config))
+    request.save(path := folder / "request.json")
+    return ProfilingJob(
+        module="profiler.main",
+        arguments=[str(path)],
+        config=small,
+        nodes=small.cluster.nodes,
+        minutes=request.minutes,
+    )
+
+
+def choose_plan(
+    config: Config,
+    graph: Graph,
+    shapes: Shapes,
+    profile: Profile,
+    rows: DataLengths | None = None,
+    progress: Callable[[str], None] | None = None,
+) -> Choice:
+    planner = Planner(_problem(config, graph, shapes, profile, rows), progress)
+    if config.plan == "search":
+        found = planner.search()
+        if not found.best.fits:
+            raise _nothing_fits(Priced(planner.estimator, found.best))
+        return _choice(planner, Priced(planner.estimator, found.best), "search", found)
+    if config.plan not in BASELINES:
+        priced = price(planner.problem, *_read_plan(config, graph, shapes))
+    elif estimate := planner.baselines[config.plan]:
+        priced = Priced(planner.estimator, estimate)
+    elif config.plan == "split" and config.cluster.devices < len(graph.models):
+        raise _no_split(config, graph)
+    else:
+        raise NoFit(f"plan={config.plan} does not fit in memory. {_way_out(planner)}")
+    return _choice(planner, priced, config.plan)
+
+
+def price_plan(
+    config: Config,
+    graph: Graph,
+    shapes: Shapes,
+    profile: Profile,
+    plan: Plan,
+    rows: DataLengths | None = None,
+) -> Choice:
+    check_plan(plan, graph, shapes, config.cluster.devices)
+    problem = _problem(config, graph, shapes, profile, rows)
+    return _choice(Planner(problem), price(problem, plan), "the run's own")
+
+
+def _problem(
+    config: Config, graph: Graph, shapes: Shapes, profile: Profile, rows: DataLengths | None
+) -> Problem:
+    lessons = recall(config) if profile.source == "measured" else Lessons()
+    return Problem(
+        config=config, graph=graph, shapes=shapes, profile=profile, data=rows, lessons=lessons
+    )
+
+
+def _choice(planner: Planner, priced: Priced, origin: str, found: Found | None = None) -> Choice:
+    if not priced.estimate.fits:
+        raise NoFit(
+            f"The plan ({origin}) does not fit in memory: {advice.too_large(priced)}. "
+            + _way_out(planner)
+        )
+    timed_out = bool(planner.space.left_out or (found and found.timed_out))
+    return Choice(
+        problem=planner.problem,
+        origin=origin,
+        plan=complete_plan(priced.estimator, priced.estimate),
+        peak=fullest(priced.estimator, priced.estimate),
+        baselines={
+            name: each.step_seconds if each and each.fits else None
+            for name, each in planner.baselines.items()
+        },
+        # A plan file may use meshes and settings that the search does not.
+        lower_bound_seconds=min(planner.lower_bound, priced.estimate.step_seconds),
+        proposals=found.proposals if found else 0,
+        timed_out=timed_out,
+        notes=_notes(planner.problem, timed_out=timed_out),
+    )
+
+
+def _notes(problem: Problem, *, timed_out: bool) -> list[str]:
+    config, profile, lessons = problem.config, problem.profile, problem.lessons
+    notes = list(profile.notes)
+    if profile.source == "datasheet":
+        notes.append("Nothing was measured: these figures are derived from a datasheet.")
+    if profile.source == "measured":
+        links = {"within": problem.devices_per_node > 1, "across": config.cluster.nodes > 1}
+        notes += [
+            f"The profile has not measured the links {name} nodes; a typical one is assumed."
+            for name, used in links.items()
+            if used and not getattr(profile.network, name).measured
+        ]
+    if problem.data is None and config.workload.prompt_tokens is None:
+        notes.append(
+            f"With no data, prompts are taken to have {problem.prompts.most:,} tokens. "
+            "Set data.path or workload.prompt_tokens."
+        )
+    generates = any(call.kind is Kind.GENERATE for call in problem.graph.calls.values())
+    known = problem.data is not None if RESPONSES_PER_ROW[problem.graph.data] else False
+    known |= generates and (bool(lessons.response_deciles) or not problem.generated.varies)
+    if not known and config.workload.response_tokens is None:
+        notes.append(
+            f"Every response is taken to have {config.generation.max_new_tokens:,} tokens. "
+            "If they are shorter, set workload.response_tokens."
+        )
+    if lessons.factors:
+        notes.append("Times and lengths are corrected by this job's last run (search.learn).")
+    if timed_out:
+        notes.append(
+            f"The search reached search.seconds={config.search.seconds:g}, "
+            "so the same seed may give another plan."
+        )
+    return notes
+
+
+def _read_plan(config: Config, graph: Graph, shapes: Shapes) -> tuple[Plan, dict[str, set[str]]]:
+    plan, left_open = load_plan(_existing("plan", config.plan, _PLANS))
+    check_plan(plan, graph, shapes, config.cluster.devices)
+    return plan, left_open
+
+
+def _existing(key: str, value: str, names: tuple[str, ...]) -> Path:
+    if not (path := Path(value).expanduser()).is_file():
+        raise InputError(
+            f"{key}={value} is not a file, nor one of {', '.join(names)}."
+            + suggestion(path.name, names)
+        )
+    return path
+
+
+def _assumed_profile(config: Config) -> Profile | None:
+    """One that knows the devices' memory, before anything has been measured."""
+    cluster = config.cluster
+    if known := cache.known(config):
+        return known
+    sized = cluster.launcher == "local" if cluster.device == "cpu" else find_card(cluster.hardware)
+    if not sized and cluster.device_memory_gb is None:
+        return None
+    hardware = find_card(cluster.hardware) or "h100"
+    return datasheet(replace(config, cluster=replace(cluster, hardware=hardware)))
+
+
+def _nothing_fits(nearest: Priced) -> NoFit:
+    problem = nearest.estimator.problem
+    return NoFit(
+        f"No plan fits in the memory of {problem.devices} device(s). In the one that comes "
+        f"nearest, {advice.too_large(nearest)}. {advice.remedies(problem)}"
+    )
+
+
+def _way_out(planner: Planner) -> str:
+    if advice.something_fits(planner.problem):
+        return "plan=search finds one that does."
+    return f"No other plan does either. {advice.remedies(planner.problem)}"
+
+
+def _no_split(config: Config, graph: Graph) -> NoFit:
+    return NoFit(
+        f"plan=split gives each model devices of its own: {', '.join(graph.models)} need "
+        f"{len(graph.models)}, and the cluster has {config.cluster.devices}. Add devices, or use "
+        "plan=search."
+    )

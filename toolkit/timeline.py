@@ -1,0 +1,118 @@
+"""A step's actions over devices and time, as predicted or as traced, and their picture."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import cycle, groupby
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from conf.errors import InputError
+from search.plan.graph import Graph
+from search.plan.plan import Plan
+from search.plan.schedule import Verb, compile_schedule
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+# Okabe and Ito's palette, which colour-blind readers can tell apart, and two more.
+_PALETTE = ("#56b4e9", "#e69f00", "#009e73", "#cc79a7", "#f0e442", "#d55e00", "#8da0cb", "#a6d854")
+_MOVING, _ON_HOST = "#444444", "#bbbbbb"
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    name: str
+    verb: str
+    # Empty for a call on the host.
+    devices: tuple[int, ...]
+    start: float
+    seconds: float
+
+
+def predicted_spans(graph: Graph, plan: Plan) -> list[Span]:
+    starts, seconds = plan.predicted.starts, plan.predicted.seconds
+    return [
+        Span(action.name, action.verb, action.devices, starts[action.name], seconds[action.name])
+        for action in compile_schedule(graph, plan)
+        if action.name in starts
+    ]
+
+
+def traced_spans(trace: Path, step: int | None = None) -> list[Span]:
+    """One step of a run's trace.json, device by device; by default its last."""
+    document = json.loads(trace.read_text(encoding="utf-8"))
+    events = [
+        event
+        for event in document["traceEvents"]
+        if event.get("ph") == "X" and event.get("cat") in list(Verb) and "step" in event["args"]
+    ]
+    step = step or max((event["args"]["step"] for event in events), default=0)
+    events = [event for event in events if event["args"]["step"] == step]
+    begin = min((event["ts"] for event in events), default=0)
+    return [
+        Span(
+            event["name"],
+            event["cat"],
+            (event["pid"],) if event["tid"] in ("compute", "link") else (),
+            (event["ts"] - begin) / 1e6,
+            event["dur"] / 1e6,
+        )
+        for event in events
+    ]
+
+
+def call_colors(spans: Iterable[Span]) -> dict[str, str]:
+    names = dict.fromkeys(span.name for span in spans if span.verb == Verb.CALL and span.devices)
+    return dict(zip(names, cycle(_PALETTE), strict=False))
+
+
+def draw_timeline(
+    axes: "Axes", spans: Sequence[Span], colors: dict[str, str] | None = None
+) -> None:
+    """Devices run down, time runs right. Pass the same `colors` to pictures that are compared."""
+    from matplotlib.patches import Patch
+
+    colors = colors or call_colors(spans)
+    devices = 1 + max((device for span in spans for device in span.devices), default=0)
+    host_height = max(0.5, devices / 12)
+    bars: dict[str, list[tuple[float, float, float, float]]] = defaultdict(list)
+    for span in spans:
+        moves = span.verb != Verb.CALL
+        color = _MOVING if moves else colors.get(span.name, _ON_HOST)
+        rows = _runs(span.devices) if span.devices else [(devices, host_height)]
+        bars[color] += [(top + size / 2, span.seconds, size, span.start) for top, size in rows]
+    for color in sorted(bars, key=lambda each: each == _MOVING):
+        middles, seconds, heights, starts = zip(*bars[color], strict=True)
+        alpha = 0.6 if color == _MOVING else 1
+        axes.barh(middles, seconds, heights, starts, color=color, alpha=alpha, linewidth=0)
+    ticks = range(0, devices, 1 << max(0, (devices - 1).bit_length() - 3))
+    axes.set_yticks(
+        [*(tick + 0.5 for tick in ticks), devices + host_height / 2], [*map(str, ticks), "host"]
+    )
+    axes.set(ylim=(devices + host_height, 0), xlabel="seconds", ylabel="device")
+    axes.spines[["top", "right"]].set_visible(False)
+    entries = {**colors, "moving weights": _MOVING, "on the host": _ON_HOST}
+    # A user's algorithm names its calls, and matplotlib reads dollar signs as maths.
+    handles = [Patch(color=c, label=n.replace("$", r"\$")) for n, c in entries.items() if c in bars]
+    axes.legend(handles=handles, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+
+
+def save_picture(spans: Sequence[Span], title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    draw_timeline(axes := figure.add_subplot(), spans)
+    axes.set_title(title, loc="left", parse_math=False)
+    try:
+        figure.savefig(path, dpi=150)
+    except (OSError, ValueError) as error:
+        raise InputError(f"The picture {path} cannot be written: {error}") from None
+
+
+def _runs(devices: Sequence[int]) -> Iterator[tuple[float, float]]:
+    """Each run of consecutive devices: its first, and its length."""
+    for _, members in groupby(enumerate(devices), lambda pair: pair[1] - pair[0]):
+        run = [device for _, device in members]
+        yield run[0], len(run)
