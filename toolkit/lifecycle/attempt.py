@@ -141,7 +141,7 @@ class _Pulse:
     """The ranks watch each other. This is for when none can: all frozen, or only one."""
 
     def __init__(self, run: Run, config: Config) -> None:
-        self._file, self._limits = run.logs / "heartbeat", config.watchdog
+        self._file, self._limits = run.heartbeat, config.watchdog
         self._file.unlink(missing_ok=True)
         self._stamp: int | None = None
         self._since = time.monotonic()

@@ -34,12 +34,13 @@ class LogReader:
 
 def wait_for_job(
     look: Callable[[], JobState | None],
-    reader: LogReader,
+    reader: LogReader | None,
     poll_seconds: float,
     nearly_done: Callable[[], bool] = lambda: False,
 ) -> JobState | None:
     """The job's last state. Once `nearly_done()`, Slurm is asked promptly again."""
     pauses, told, hurried, answered = queue.pauses(poll_seconds), "", False, time.monotonic()
+    show_news = reader.relay if reader else lambda: None
     while True:
         try:
             job, answered = look(), time.monotonic()
@@ -47,7 +48,7 @@ def wait_for_job(
             if time.monotonic() - answered > _PATIENCE_SECONDS:
                 raise
         else:
-            reader.relay()
+            show_news()
             if not job or job.ended:
                 return job
             if job.state != "COMPLETING" and told != (told := job.state + job.reason):
@@ -55,7 +56,7 @@ def wait_for_job(
         until = time.monotonic() + next(pauses)
         while time.monotonic() < until:
             time.sleep(0.25)
-            reader.relay()
+            show_news()
             if not hurried and nearly_done():
                 hurried, pauses = True, queue.pauses(poll_seconds)
                 break

@@ -62,7 +62,7 @@ def submit_profiling_job(checked: "Checked", run: Run) -> str:
     job = Job(
         name=run.job_name("profile"),
         cluster=cluster,
-        command=once.job_command(cluster, program, run.profile_log),
+        command=once.job_command(cluster, [program], run.profile_log),
         logs=run.logs,
         time=batch.time_for(cluster, 60 * minutes),
         memory_gb=batch.memory_for(cluster, _HOST_GB_PER_RANK * cluster.devices_per_node),

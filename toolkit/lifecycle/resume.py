@@ -14,6 +14,8 @@ from runtime.folder import Inputs
 from search.plan.plan import Plan, load_plan
 from toolkit.lifecycle.run import Run
 
+NAMED_PLANS = ("search", "heuristic", "uniform", "split")
+
 # Each tuple holds keys, and sections that end in a dot.
 # How one launch behaves; no part of the run.
 _OF_THE_LAUNCH = ("run_dir", "wait", "dry_run", "json")
@@ -104,7 +106,7 @@ def _other_sources(run: Run, inputs: Inputs, changes: dict[str, str]) -> list[st
 
 def _agrees_with_file(plan: Plan, setting: str) -> bool:
     """A plan file may have been edited under its old name."""
-    if setting in ("search", "heuristic", "uniform", "split"):
+    if setting in NAMED_PLANS:
         return True
     written, left_open = load_plan(Path(setting))
     ours = plan.entries()

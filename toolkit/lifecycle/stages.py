@@ -24,7 +24,7 @@ def check(config: Config) -> Checked:
     """Every check that needs no profile and no Slurm. It writes to the cache alone."""
     run = Run(config.run_dir or new_run_dir(config.algorithm.get("name", "run")))
     run.check_is_ours()
-    _check_no_secret(config)
+    check_no_secret(config)
     with working("Checking the models and the data"):
         checked = check_inputs(replace(config, run_dir=str(run.path)))
         planning.check_plan_input(checked.config, checked.graph, checked.shapes)
@@ -61,7 +61,7 @@ def wrap_up(run: Run) -> None:
     planning.learn_from_run(run.path)
 
 
-def _check_no_secret(config: Config) -> None:
+def check_no_secret(config: Config) -> None:
     text = str(asdict(config))
     for name, value in environment.secrets().items():
         if value in text:

@@ -1,0 +1,281 @@
+"""Real training on the test cluster, through everything that a night can bring."""
+
+import json
+import os
+import random
+import shlex
+import shutil
+import signal
+import time
+
+import numpy as np
+import pytest
+from safetensors.numpy import load
+
+from runtime.checkpoint.manifest import describe, latest_step, published, read_manifest
+from tests.support.cluster import running_cluster
+from tests.support.launches import (
+    QUICK,
+    SPREAD_PLAN,
+    GatedRun,
+    command_line,
+    document,
+    launch,
+    lines,
+    status_of,
+    toolkit,
+    until,
+)
+from tests.support.shared import shared_data
+
+SLURM = ("cluster=slurm", "cluster.poll_seconds=1")
+
+
+@pytest.fixture(scope="module")
+def cluster(own_cache):
+    with running_cluster(DISK="12m") as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def unbroken(cluster, tmp_path_factory):
+    """Started from a script of the user's own."""
+    run = GatedRun(folder := tmp_path_factory.mktemp("unbroken"))
+    command = shlex.join(command_line("launch", *run.keys, *SLURM, "checkpoint.keep=20"))
+    (script := folder / "own.sh").write_text(
+        f"#!/bin/bash\n#SBATCH --nodes=2 --ntasks-per-node=1 --cpus-per-task=2 "
+        f"--output={folder}/out\nGATED_RUN={run.path} {command}\n"
+    )
+    before = cluster.jobs()
+    run.job = cluster.ask("sbatch", "--parsable", script).strip()
+    until(lambda: cluster.field(run.job, "State") in ("COMPLETED", "FAILED"), pause=0.5)
+    assert cluster.field(run.job, "State") == "COMPLETED", (folder / "out").read_text()
+    run.new_jobs = cluster.jobs().keys() - before.keys()
+    return run
+
+
+def submit(run, *keys):
+    return json.loads(launch(*run.keys, *SLURM, *keys, "json=true", env=run.env).stdout)["job"]
+
+
+def wait_for(cluster, run, job, condition):
+    def holds():
+        outcome = document(run.path / "logs/supervisor.json")
+        assert outcome.get("state") != "failed", outcome
+        cluster.hurry(job)
+        return condition()
+
+    until(holds, pause=0.3)
+
+
+def wait_for_end(cluster, run, job):
+    wait_for(cluster, run, job, lambda: cluster.field(job, "State") == "COMPLETED")
+    assert not run.processes()
+
+
+def assert_whole(checkpoints):
+    for folder in published(checkpoints):
+        files = read_manifest(folder).files
+        assert files == {name: describe(folder / name) for name in files} != {}
+
+
+@pytest.mark.slurm
+def test_a_run_from_the_user_s_own_script_stays_in_its_allocation(unbroken):
+    assert unbroken.new_jobs == {unbroken.job}
+    log = (unbroken.path / "logs/train.log").read_text()
+    assert (log.count("on node1"), log.count("on node2")) == (2, 2)
+    assert all(line["realloc_bytes"] for line in lines(unbroken.path / "metrics.jsonl"))
+
+
+@pytest.mark.slurm
+def test_one_run_suffers_every_fault_and_ends_as_the_unbroken_one(cluster, unbroken, tmp_path):
+    run = GatedRun(tmp_path)
+    run.hold_at(3)
+    job = submit(run, "watchdog.silent_seconds=8", "cluster.time=60")
+
+    def kill_in_a_save():
+        # Rank 1 blocks on this pipe, after the others have written their files.
+        (draft := run.path / "checkpoints/.draft-10").mkdir()
+        os.mkfifo(draft / "rank-1.safetensors")
+        run.hold_at(11)
+        until(lambda: len(list(draft.iterdir())) > 1)
+        os.kill(run.pid(1), signal.SIGKILL)
+        assert latest_step(run.path / "checkpoints") == 8
+
+    def cut_the_power():
+        cluster.control("off", "node2")
+        until(lambda: cluster.field(job, "State") != "RUNNING", pause=0.5)
+        cluster.control("on", "node2")
+
+    faults = {
+        3: lambda: os.kill(run.pid(2), signal.SIGKILL),
+        5: lambda: os.kill(run.pid(0), signal.SIGKILL),
+        7: lambda: os.kill(run.pid(3), signal.SIGSTOP),
+        9: kill_in_a_save,
+        13: lambda: cluster.ask("scontrol", "requeue", job),
+        17: cut_the_power,
+    }
+    for step, fault in faults.items():
+        run.hold_at(step)
+        wait_for(cluster, run, job, run.is_held)
+        harmed = set(run.processes())
+        fault()
+        wait_for(cluster, run, job, lambda harmed=harmed: harmed.isdisjoint(run.processes()))
+    run.release()
+    wait_for_end(cluster, run, job)
+    assert "Rank 3 has sent no heartbeat" in (run.path / "logs/train.log").read_text()
+    assert cluster.field(job, "RestartCnt") == "2"
+    run.assert_same_as(unbroken)
+
+
+@pytest.mark.slurm
+def test_at_its_time_limit_a_run_saves_requeues_and_ends_as_the_unbroken_one(
+    cluster, unbroken, tmp_path
+):
+    run = GatedRun(tmp_path)
+    run.hold_at(3)
+    job = submit(run, "cluster.time=60", "checkpoint.every_steps=0")
+    wait_for(cluster, run, job, lambda: len(lines(run.path / "metrics.jsonl")) == 3)
+    # The limit is set only now, so that a slow start cannot use it up.
+    *_, minutes, seconds = map(int, cluster.field(job, "TimeUsed").split(":"))
+    cluster.ask("scontrol", "update", f"jobid={job}", f"TimeLimit={minutes + 1 + (seconds > 35)}")
+    wait_for(cluster, run, job, lambda: cluster.field(job, "RestartCnt") == "1")
+    assert latest_step(run.path / "checkpoints") in (3, 4)
+    run.release()
+    cluster.ask("scontrol", "update", f"jobid={job}", "TimeLimit=60")
+    wait_for_end(cluster, run, job)
+    run.assert_same_as(unbroken)
+
+
+@pytest.mark.slurm
+def test_a_run_saved_on_four_ranks_goes_on_with_three_and_with_one(cluster, unbroken, tmp_path):
+    run = GatedRun(tmp_path)
+    shutil.copytree(unbroken.path, run.path, ignore=shutil.ignore_patterns("step-1?", "step-2?"))
+    (run.path / "logs/progress.json").unlink()
+    for devices, steps in ((3, 14), (1, 20)):
+        size = ("cluster.nodes=1", f"cluster.devices_per_node={devices}", f"train.steps={steps}")
+        done = launch(
+            *run.keys,
+            *SLURM,
+            *size,
+            "plan=split" if devices > 1 else "plan=search",
+            "wait=true",
+            env=run.env,
+        )
+        assert "Planned again" in done.stdout
+    assert [line["step"] for line in lines(run.path / "metrics.jsonl")] == list(range(1, 21))
+    assert lines(run.path / "samples.jsonl") == lines(unbroken.path / "samples.jsonl")
+    for ours, theirs in zip(map(load, run.weights()), map(load, unbroken.weights()), strict=True):
+        for name, tensor in theirs.items():
+            np.testing.assert_allclose(ours[name], tensor, atol=1e-4)
+
+
+@pytest.mark.slurm
+def test_a_full_disk_gives_a_clear_error_and_leaves_the_checkpoint_whole(cluster):
+    inside = cluster.folder / "disk/run"
+    run = cluster.seen_from_outside(inside)
+    keys = (*QUICK, *SLURM, f"run_dir={inside}", "checkpoint.keep=1", "wait=true")
+    launch(*keys, "train.steps=2", before=cluster.login)
+    (run / "../ballast").write_bytes(bytes(shutil.disk_usage(run).free - 600_000))
+    done = launch(*keys, "train.steps=4", before=cluster.login, status=1)
+    assert "No space left on device" in done.stderr and "Starting again" not in done.said
+    assert latest_step(run / "checkpoints") == 2
+    assert_whole(run / "checkpoints")
+
+
+@pytest.mark.slurm
+def test_the_wrong_mpi_plugin_stops_the_run_before_any_write_and_is_named(cluster, tmp_path):
+    keys = (*QUICK, *SLURM, "cluster.nodes=2", "cluster.mpi=none", f"run_dir={tmp_path}")
+    assert "cluster.mpi=none" in launch(*keys, "wait=true", status=1).stderr
+    assert not (tmp_path / "metrics.jsonl").exists() and not (tmp_path / "checkpoints").exists()
+
+
+@pytest.mark.slurm
+def test_the_doctor_proves_the_site_and_writes_a_site_file_that_launches_use(cluster, tmp_path):
+    keys = ("cluster.device=cpu", "cluster.devices_per_node=1", "cluster.poll_seconds=1")
+    result = json.loads(toolkit("doctor", *keys, f"run_dir={tmp_path}", "json=true").stdout)
+    found = {each["topic"]: each for each in result["findings"]}
+    assert {each["verdict"] for each in found.values()} == {"ok"}
+    assert "2 usable nodes, 4 × h100" in found["partition"]["text"]
+    assert "node1, node2" in found["MPI"]["text"] and "the same" in found["plans"]["text"]
+    script = launch(*QUICK, "dry_run=true", env={"RESHARD_SITE": str(tmp_path / "site")}).stdout
+    assert "--partition=gpu" in script and "--mpi=pmi2" in script
+
+
+@pytest.mark.soak
+def test_a_one_minute_limit_is_met_by_the_supervisor_s_own_clock(cluster, unbroken, tmp_path):
+    run = GatedRun(tmp_path)
+    run.hold_at(3)
+    job = submit(run, "cluster.time=1")
+    wait_for(cluster, run, job, lambda: cluster.field(job, "RestartCnt") == "1")
+    run.release()
+    wait_for_end(cluster, run, job)
+    assert "The time limit is near" in (run.path / "logs/train.log").read_text()
+    run.assert_same_as(unbroken)
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(3600)
+def test_fifty_kills_at_random_moments_lose_no_checkpoint_and_leave_no_process(cluster, tmp_path):
+    def gated(name):
+        run = GatedRun(tmp_path, name, steps=120)
+        run.keys += ("cluster.devices_per_node=1", "plan=split", "checkpoint.every_steps=1")
+        return run
+
+    run, whole, chance, saved = gated("run"), gated("whole"), random.Random(0), 0
+    run.hold_at(2)
+    job = submit(run, "cluster.max_tries=60", "cluster.time=60")
+    for kill in range(50):
+        run.hold_at(2 * kill + 4)
+        rank = chance.randrange(2)
+        wait_for(cluster, run, job, lambda rank=rank: run.pid(rank))
+        if chance.random() < 0.2:
+            time.sleep(chance.uniform(0, 3))  # While the ranks start, or load.
+        else:
+            until(lambda: document(run.path / "logs/progress.json"), pause=0.01)
+            time.sleep(chance.uniform(0, 0.4))  # In a step, or in a save.
+        harmed, before = set(run.processes()), latest_step(run.path / "checkpoints")
+        os.kill(run.pid(rank), signal.SIGKILL)
+        wait_for(cluster, run, job, lambda harmed=harmed: harmed.isdisjoint(run.processes()))
+        assert saved <= before <= (saved := latest_step(run.path / "checkpoints"))
+        assert_whole(run.path / "checkpoints")
+    assert saved > 10
+    run.release()
+    wait_for_end(cluster, run, job)
+    assert "damaged" not in (run.path / "logs/train.log").read_text()
+    wait_for_end(cluster, whole, submit(whole))
+    run.assert_same_as(whole)
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(3600)
+def test_one_launch_profiles_searches_and_trains_a_real_model(cluster, smollm, tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    (tmp_path / "own.yaml").write_text(SPREAD_PLAN.replace("dp: 2, pp: 2", "tp: 2, pp: 2"))
+    keys = (
+        *(
+            *SLURM,
+            "cluster.nodes=2",
+            "cluster.devices_per_node=2",
+            "wait=true",
+            "search.seconds=10",
+        ),
+        *("models.actor.path=HuggingFaceTB/SmolLM2-135M-Instruct", "reward.fn=gsm8k"),
+        *(f"data.path={shared_data('gsm8k/train.jsonl')}", "train.steps=2", "train.batch_size=4"),
+        "generation.max_new_tokens=16",
+    )
+    original = AutoModelForCausalLM.from_pretrained(smollm, dtype="float32").lm_head.weight
+    before, samples = set(cluster.jobs()), []
+    for name, plan in (("searched", "search"), ("by-file", tmp_path / "own.yaml")):
+        print(launch(*keys, f"plan={plan}", f"run_dir={tmp_path / name}").said)
+        assert status_of(tmp_path / name)["step"] == 2
+        trained = AutoModelForCausalLM.from_pretrained(tmp_path / name / "export/actor")
+        assert 0 < (trained.lm_head.weight - original).abs().max() < 1e-4
+        samples.append(lines(tmp_path / name / "samples.jsonl"))
+        shutil.rmtree(tmp_path / name / "checkpoints")
+    assert samples[0] == samples[1] != []
+    assert all(line["realloc_bytes"] for line in lines(tmp_path / "by-file/metrics.jsonl"))
+    ours = ",".join(cluster.jobs().keys() - before)
+    names = cluster.ask("sacct", "-nPX", "--format=JobName", f"--jobs={ours}").split()
+    assert "reshard-profile" in " ".join(names) and "reshard-train" in names[-1]

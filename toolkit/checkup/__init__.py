@@ -1,0 +1,1 @@
+"""The doctor's tests of a site."""

@@ -1,0 +1,100 @@
+"""Test a site: Slurm, MPI, the devices' network and storage; then write its site file.
+
+  python -m toolkit.doctor
+  python -m toolkit.doctor cluster.account=NAME cluster.partition=NAME run_dir=checkup
+
+It reads partitions, GPUs and MPI plugins from Slurm; keys that you give take precedence. One job on
+two nodes then trains the built-in tiny model under two plans, and compares the results. Without
+Slurm, or with cluster=local, it tests this machine. Exit status: 0 sound, 1 a test failed.
+"""
+
+import json
+import shlex
+import shutil
+import sys
+from collections.abc import Sequence
+from contextlib import nullcontext, redirect_stdout
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from conf.cluster_keys import Cluster
+from conf.errors import InputError
+from conf.schema import Config
+from conf.site import SITE_VARIABLE
+from toolkit import cli
+
+
+def main(argv: list[str]) -> int:
+    parser = cli.config_parser("doctor", __doc__, ("cluster.", "run_dir", "json", "cache_dir"))
+    arguments = parser.parse_intermixed_args(argv)
+    config = cli.config_from(arguments)
+    with redirect_stdout(sys.stderr) if config.json else nullcontext():
+        result = _examine(config, arguments.overrides)
+    if config.json:
+        print(json.dumps(result))
+    return int(not result["ok"])
+
+
+def _examine(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
+    from slurm import mpi
+    from slurm.commands import SlurmError
+    from toolkit.checkup import site, trial
+    from toolkit.lifecycle.stages import check_no_secret
+
+    check_no_secret(config)
+    cluster, given, findings = config.cluster, _given_keys(config.cluster, overrides), []
+    if "launcher" not in given and shutil.which("sbatch"):
+        cluster = replace(cluster, launcher="slurm")
+    if cluster.launcher == "slurm":
+        try:
+            findings, cluster = site.survey(), site.fill_in(cluster, given)
+            mpi.check_plugin(cluster)
+        except SlurmError as error:
+            raise InputError(
+                f"Slurm cannot be reached: {error}\nRun this on a login node, or set cluster=local."
+            ) from None
+    elif "devices_per_node" not in given:
+        cluster = replace(cluster, devices_per_node=2)
+    for finding in findings:
+        print(finding, flush=True)
+    folder = _new_folder(config.run_dir)
+    tested = trial.run_trial(replace(config, cluster=cluster), folder)
+    print(*tested, sep="\n")
+    path = None
+    if sound := all(finding.verdict != "FAILED" for finding in tested):
+        path = site.write_site_file(cluster, folder / "site")
+        print(f"\nWrote {path}. To make it the default:")
+        print(f"  export {SITE_VARIABLE}={shlex.quote(str(folder / 'site'))}")
+    return {
+        "ok": sound,
+        "findings": [asdict(finding) for finding in findings + tested],
+        "site_file": path and str(path),
+    }
+
+
+def _given_keys(cluster: Cluster, overrides: Sequence[str]) -> set[str]:
+    """The cluster keys that were typed, or that a file sets; the rest are read from Slurm."""
+    typed = {each.partition("=")[0].lstrip("+") for each in overrides}
+    defaults = asdict(Cluster())
+    given = {name for name, value in asdict(cluster).items() if value != defaults[name]}
+    if "cluster" in typed or "launcher" in given:
+        given |= {"launcher", "device"}
+    if f"cluster={cluster.hardware}" in overrides:
+        given.discard("devices_per_node")  # The built-in groups only assume 8.
+    return given | {name.removeprefix("cluster.") for name in typed}
+
+
+def _new_folder(run_dir: str | None) -> Path:
+    """An earlier test's files would pass for this one's, so each gets a folder of its own."""
+    from toolkit.lifecycle.run import Run, new_run_dir
+
+    run = Run(run_dir or new_run_dir("doctor"))
+    if any(run.path.glob("*")):
+        run = Run(run.path / Path(new_run_dir("doctor")).name)
+    run.check_is_ours()
+    return run.path
+
+
+if __name__ == "__main__":
+    cli.run(main)
