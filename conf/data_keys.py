@@ -20,7 +20,7 @@ class Data:
     chosen_key: str | None = key(None, "The column with the better answer. Unset: `chosen`.")
     rejected_key: str | None = key(None, "The column with the worse answer. Unset: `rejected`.")
     as_chat: bool = key(False, "Take a plain prompt as a user's message, in the chat template.")
-    system_prompt: str | None = key(None, "Starts each conversation that has no system message.")
+    system_prompt: str | None = key(None, "For conversations that have none. It implies `as_chat`.")
     chat_template: str | None = key(
         None, "A Jinja file, or `plain` (User: and Assistant:). Unset: the tokenizer's."
     )

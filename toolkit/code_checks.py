@@ -99,6 +99,12 @@ def check_reward_columns(signatures: dict[Spec, dict[str, Any]], rows: Rows, key
                     f"reward.fn={spec} needs the argument {name}, and {key} has no such column. "
                     f"Its other columns: {listed}.{suggestion(name, offered[signature['form']])}"
                 )
+        if "ground_truth" in signature["required"] and columns.keys().isdisjoint(ANSWER_COLUMNS):
+            print(
+                f"warning: reward.fn={spec} gets ground_truth=None, as {key} has none of the "
+                f"columns {', '.join(ANSWER_COLUMNS)}.",
+                file=sys.stderr,
+            )
         if str(spec) == "gsm8k":
             _check_numeric_answers(rows, columns)
 

@@ -31,7 +31,7 @@ def with_defaults(config: Config) -> Config:
         reward = replace(reward, fn=data.path)
     functions = [str(_absolute_spec(spec)) for spec in read_specs(reward)]
     return replace(
-        config,
+        _with_synthetic_lengths(config),
         models=_absolute_models(models),
         data=replace(
             data,
@@ -43,6 +43,19 @@ def with_defaults(config: Config) -> Config:
         plan=str(_absolute(config.plan, "search", "heuristic", "uniform", "split")),
         profile=str(_absolute(config.profile, "auto", "datasheet")),
         cache_dir=_absolute(config.cache_dir),
+    )
+
+
+def _with_synthetic_lengths(config: Config) -> Config:
+    """Synthetic answers run to their limit, so the run and the plan must agree on it."""
+    if config.data.path != SYNTHETIC:
+        return config
+    length = config.workload.response_tokens or config.generation.max_new_tokens
+    least = min(config.generation.min_new_tokens, length)
+    return replace(
+        config,
+        workload=replace(config.workload, response_tokens=length),
+        generation=replace(config.generation, max_new_tokens=length, min_new_tokens=least),
     )
 
 

@@ -28,7 +28,7 @@ _PATTERNS = {
 
 
 def is_hub_name(path: str) -> bool:
-    """OWNER/NAME or OWNER/NAME@REVISION, unless there is such a folder here."""
+    """OWNER/NAME or OWNER/NAME@REVISION, unless that is a folder here."""
     return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?", path)) and not Path(path).exists()
 
 

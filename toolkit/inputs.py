@@ -194,11 +194,11 @@ class _Reader:
     def _synthetic(self, count: int) -> Rows:
         workload, limits = self._config.workload, self._limits
         responses = RESPONSES_PER_ROW[self._graph.data]
-        if workload.prompt_tokens is None or (responses and workload.response_tokens is None):
-            also = " and workload.response_tokens" if responses else ""
-            raise InputError(f"Synthetic data has fixed lengths: set workload.prompt_tokens{also}.")
-        lengths = [workload.prompt_tokens, *[workload.response_tokens or 0] * responses]
-        if (longest := lengths[0] + max([limits.new_tokens, *lengths[1:]])) > limits.positions:
+        if workload.prompt_tokens is None:
+            raise InputError("Synthetic prompts have a fixed length: set workload.prompt_tokens.")
+        answer = workload.response_tokens or self._config.generation.max_new_tokens
+        lengths = [workload.prompt_tokens, *[answer] * responses]
+        if (longest := lengths[0] + answer) > limits.positions:
             raise InputError(
                 f"workload.prompt_tokens={lengths[0]} and the answer come to {longest:,} tokens, "
                 f"over the model's {limits.positions:,} positions."

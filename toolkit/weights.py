@@ -19,6 +19,8 @@ def check_weights(key: str, folder: Path, shape: Shape, *, may_lack_head: bool) 
     """`may_lack_head` is for a model that learns its scores, and starts from a head of zeros."""
     headers = _read_headers(key, folder)
     _check_head(key, folder, shape, headers, may_lack_head)
+    if shape.tied and LM_HEAD in headers:
+        headers.setdefault(EMBEDDING, headers[LM_HEAD])  # Some writers keep this one of the two.
     expected = {
         each.name: each.shape[::-1] if each.transposed else each.shape for each in shard(shape)
     }
@@ -37,9 +39,7 @@ def check_weights(key: str, folder: Path, shape: Shape, *, may_lack_head: bool) 
         if dtype not in _FLOATS:
             raise InputError(f"{key}: {name} in {folder} is quantized ({dtype}): not supported.")
     for name in sorted(headers.keys() - expected.keys()):
-        if name.startswith(("model.layers.", "score.")) and not name.endswith("inv_freq"):
-            if name == SCORE_HEAD:
-                continue
+        if name.startswith(("model.layers.", "score.bias")) and not name.endswith("inv_freq"):
             raise InputError(
                 f"{key}: {folder} holds {name}, for which config.json has no place. "
                 "Running without it would give wrong results."
@@ -48,7 +48,7 @@ def check_weights(key: str, folder: Path, shape: Shape, *, may_lack_head: bool) 
 
 def _check_head(key: str, folder: Path, shape: Shape, headers: Headers, may_lack: bool) -> None:
     if not shape.scores:
-        if SCORE_HEAD in headers and LM_HEAD not in headers and EMBEDDING in headers:
+        if SCORE_HEAD in headers and LM_HEAD not in headers:
             raise InputError(
                 f"{key}: {folder} is a classifier: it has {SCORE_HEAD} and gives scores, not text. "
                 "Use it as models.reward.path or models.critic.path."

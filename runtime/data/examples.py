@@ -55,7 +55,7 @@ class ExampleReader:
         if not prompt and not responses:
             raise RowError("the prompt is empty.")
         plain = all(isinstance(each, str) for each in (prompt, *responses))
-        if plain and not (prompt and self._settings.as_chat):
+        if plain and not (prompt and (self._settings.as_chat or self._settings.system_prompt)):
             return Example(prompt, tuple(responses))
         messages = self._with_system(_as_messages(prompt, "user"), row)
         answers = tuple(_as_messages(each, "assistant") for each in responses)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from conf.errors import InputError
+from runtime.data.columns import PROMPTS, cell
 from runtime.data.source import (
     MAX_NESTING,
     MAX_ROW_CHARACTERS,
@@ -57,6 +58,8 @@ def _rows_inside(value: Any) -> list[Any] | None:
     """The rows of a file that is one object: {"data": [rows]}, or a list for each column."""
     if not isinstance(value, dict) or not value:
         return None
+    if any(isinstance(cell(value, name), str) for name in PROMPTS):
+        return None
     columns = [
         list(each.values()) if isinstance(each, dict) and all(map(str.isdigit, each)) else each
         for each in value.values()
@@ -65,7 +68,7 @@ def _rows_inside(value: Any) -> list[Any] | None:
     objects = [each for each in lists if isinstance(each[0], dict)]
     if any("role" in each[0] or "from" in each[0] for each in objects):
         return None
-    if len(objects) == 1 and not {"prompt", "question", "instruction"} & value.keys():
+    if len(objects) == 1:
         return objects[0]
     if len(lists) == len(columns) and len(set(map(len, lists))) == 1:
         return [dict(zip(value, cells, strict=True)) for cells in zip(*lists, strict=True)]

@@ -12,6 +12,7 @@ from conf.data_keys import Data
 from conf.errors import InputError
 from runtime.data.builtin import LETTERS, letter_rows
 from runtime.data.cache import cached, digest, file_digest
+from runtime.data.columns import plain_name
 from runtime.data.encoding import Encoder, Rendered
 from runtime.data.examples import ExampleReader, as_row
 from runtime.data.files import find_files, read_rows
@@ -24,7 +25,7 @@ from runtime.data.writer import RowWriter, Tokenized
 from search.plan.graph import RESPONSES_PER_ROW
 
 # Raise it when the same file would give other tokens, so that old cache entries go unused.
-_REVISION = 1
+_REVISION = 2
 _BATCH_ROWS, _BATCH_CHARACTERS = 512, 1 << 20
 _PROGRESS_SECONDS = 5.0
 
@@ -55,6 +56,11 @@ class _Row:
     place: str
     rendered: Rendered
     record: Record
+
+    @property
+    def size(self) -> int:
+        cells = self.record.columns.values()
+        return self.rendered.size + sum(len(each) for each in cells if isinstance(each, str))
 
 
 def prepare(key: str, path: str, recipe: Recipe, cache: Path, most: int | None = None) -> Path:
@@ -103,7 +109,7 @@ class _Preparation:
                     rendered = self._encoder.render(example)
                 except RowError as error:
                     raise InputError(f"{path} {place}: {error}") from None
-                columns = {name: value for name, value in row.items() if name != "prompt"}
+                columns = {name: each for name, each in row.items() if plain_name(name) != "prompt"}
                 record = Record(f"{path.name} {place}", example.prompt, columns)
                 yield _Row(path, place, rendered, record)
 
@@ -150,7 +156,7 @@ def _batches(rows: Iterable[_Row]) -> Iterator[list[_Row]]:
     try:
         for row in rows:
             batch.append(row)
-            size += row.rendered.size
+            size += row.size
             if len(batch) == _BATCH_ROWS or size > _BATCH_CHARACTERS:
                 yield batch
                 batch, size = [], 0

@@ -1,4 +1,4 @@
-"""`python -m runtime.data.rebuild_tokenizer MODEL TARGET` saves the tokenizer that transformers
+"""`python rebuild_tokenizer.py MODEL TARGET` saves the tokenizer that transformers
 builds for a model, in files that need only the `tokenizers` library."""
 
 import json

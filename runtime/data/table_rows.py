@@ -1,6 +1,7 @@
 """Streams the rows of CSV and TSV files, as spreadsheets save them."""
 
 import csv
+import sys
 from collections.abc import Collection, Iterator
 from itertools import chain, islice
 from pathlib import Path
@@ -33,6 +34,11 @@ def table_rows(lines: Iterator[str], path: Path, known: Collection[str]) -> Iter
     # With no known column, the first line's names go into the message that asks for one.
     skipped, delimiter = find_header(head, known) or (first, max(DELIMITERS, key=head[first].count))
     names = [name.strip() for name in _cells(head[skipped], delimiter)]
+    if skipped > first:
+        print(
+            f"{path}: the header is on line {skipped + 1}; the rest above is skipped.",
+            file=sys.stderr,
+        )
     if len(names) == 1 and ".tsv" in path.name.lower():
         delimiter = "\t"
     for name in names:
@@ -64,6 +70,6 @@ def _cells(line: str, delimiter: str) -> list[str]:
 def _check_width(cells: list[str], names: list[str], place: str, delimiter: str) -> None:
     if any(map(str.strip, cells[len(names) :])) or any(names[len(cells) :]):
         raise InputError(
-            f"{place}: the row has {len(cells)} cells and the header has {len(names)}. "
+            f"{place}: the header has {len(names)} cells and this row has {len(cells)}. "
             f"Put quotes around a cell that holds {delimiter!r} or a line break."
         )

@@ -131,7 +131,8 @@ def _read(folder: Path, settings: dict[str, Any], fingerprint: str) -> Tokenizer
 
 
 def _rebuild(folder: Path, target: Path) -> None:
-    command = [sys.executable, "-P", "-m", "runtime.data.rebuild_tokenizer", folder, target]
+    script = Path(__file__).with_name("rebuild_tokenizer.py")
+    command = [sys.executable, "-P", str(script), str(folder), str(target)]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     if done.returncode:
         reason = done.stderr.strip().rpartition("\n")[2]

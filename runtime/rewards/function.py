@@ -89,7 +89,7 @@ def _import_file(path: Path) -> ModuleType:
         name += "_"
     spec = spec_from_file_location(name, path)
     assert spec and spec.loader
-    sys.path.append(str(path.parent))
+    sys.path.insert(0, str(path.parent))
     module = sys.modules[name] = module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

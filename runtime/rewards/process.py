@@ -8,12 +8,20 @@ import sys
 from contextlib import suppress
 from dataclasses import asdict
 from multiprocessing import Pipe
+from pathlib import Path
 from typing import Any
 
 from runtime.rewards.specs import Spec
 
 # Importing torch from a cold parallel file system can take minutes.
 LOAD_SECONDS = 600.0
+
+# The worker imports this very copy of the package, whether or not it is installed.
+_ROOT = str(Path(__file__).parents[2])
+_PROGRAM = (
+    "import sys; sys.path.insert(0, sys.argv.pop(1)); from runtime.rewards.worker import main; "
+    "del sys.path[0]; main(int(sys.argv.pop()))"
+)
 
 # With these, a library in the worker would take itself for a rank of the job.
 _RANK_PREFIXES = (
@@ -74,7 +82,7 @@ class Worker:
         }
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", "runtime.rewards.worker", str(theirs.fileno())],
+                [sys.executable, "-P", "-u", "-c", _PROGRAM, _ROOT, str(theirs.fileno())],
                 stdin=subprocess.PIPE,
                 stdout=2,  # A function's prints go to the log, and never into JSON on stdout.
                 pass_fds=[theirs.fileno()],

@@ -1,4 +1,4 @@
-"""`python -m runtime.rewards.worker SOCKET`: calls reward functions for its parent, in JSON.
+"""A process that calls reward functions for its parent, and talks JSON over a socket.
 
 Functions run on the main thread, so SIGALRM is theirs to use. Nothing of Reshard's `conf` or
 `search` is imported here, as a user's file may import its own modules of those names.
@@ -82,7 +82,3 @@ def _die_with_parent(descriptor: int) -> None:
         os.read(0, 1)
         os.killpg(0, signal.SIGKILL)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]))

@@ -1,0 +1,96 @@
+"""Time and peak memory of the launch's checks on ever more prompts, each in a fresh process.
+
+python -m benchmarks.data_check [--rows 1000000] [--format jsonl] [--chat] [--model NAME]
+"""
+
+import argparse
+import csv
+import json
+import random
+import subprocess
+import sys
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+_WORDS = (
+    "a baker sells twelve loaves each morning and gives three to her neighbour how many are left "
+    "after one week if the train travels forty miles an hour when does it reach the next town"
+)
+_CHECK = """
+import resource, sys, time
+from conf.compose import compose
+from runtime.data.rows import Rows
+from toolkit.inputs import check_inputs
+
+config, start = compose(sys.argv[1:]), time.process_time()
+rows = Rows(check_inputs(config).inputs.data)
+seconds, peak = time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+print(len(rows), rows.prompt_lengths.sum(), seconds, peak * 1024)
+"""
+
+
+def made_up_rows(count: int) -> Iterator[dict[str, str]]:
+    draw, words = random.Random(0), _WORDS.split()
+    for number in range(count):
+        prompt = " ".join(draw.choices(words, k=draw.randint(15, 45)))
+        yield {"prompt": f"{number}. {prompt}?", "answer": str(number)}
+
+
+def write_rows(path: Path, count: int) -> None:
+    rows = made_up_rows(count)
+    if path.suffix == ".parquet":
+        import pyarrow
+        import pyarrow.parquet
+
+        schema = pyarrow.schema({"prompt": pyarrow.string(), "answer": pyarrow.string()})
+        with pyarrow.parquet.ParquetWriter(path, schema) as table:
+            while batch := list(islice(rows, 100_000)):
+                table.write_table(pyarrow.Table.from_pylist(batch, schema))
+        return
+    with path.open("w", newline="") as file:
+        if path.suffix == ".csv":
+            writer = csv.DictWriter(file, ["prompt", "answer"])
+            writer.writeheader()
+            writer.writerows(rows)
+        elif path.suffix == ".json":
+            file.writelines(("," if n else "[") + json.dumps(row) for n, row in enumerate(rows))
+            file.write("]")
+        else:
+            file.writelines(json.dumps(row) + "\n" for row in rows)
+
+
+def measure(label: str, keys: list[str]) -> float:
+    """Print one check's figures, and give its CPU seconds a row."""
+    output = subprocess.check_output([sys.executable, "-P", "-c", _CHECK, *keys], text=True)
+    rows, tokens, seconds, peak = map(float, output.split())
+    print(f"{label:8}{rows:12,.0f}{tokens:14,.0f}{seconds:10.1f}{peak / 1e6:10.0f}", flush=True)
+    return seconds / rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=1_000_000)
+    parser.add_argument("--format", choices=("jsonl", "json", "csv", "parquet"), default="jsonl")
+    parser.add_argument("--chat", action="store_true", help="apply the chat template")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    options = parser.parse_args()
+    with TemporaryDirectory() as folder:
+        path = Path(folder) / f"prompts.{options.format}"
+        keys = [
+            *(f"models.actor.path={options.model}", "models.actor.random_weights=true"),
+            *(f"data.path={path}", f"data.as_chat={options.chat}", f"cache_dir={folder}"),
+            "reward.fn=regex:.",
+        ]
+        print(f"{'cache':8}{'prompts':>12}{'tokens':>14}{'CPU s':>10}{'peak MB':>10}")
+        each = []
+        for count in (options.rows // 10, options.rows):
+            write_rows(path, count)
+            each.append(measure("cold", keys))
+        measure("warm", keys)
+    print(f"With 10 times the prompts, one costs {each[1] / each[0]:.2f} times as much.")
+
+
+if __name__ == "__main__":
+    main()
