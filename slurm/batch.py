@@ -129,7 +129,11 @@ class _Executor(SlurmExecutor):
             use_srun=False,
             stderr_to_stdout=True,
             setup=_setup(job),
-            additional_parameters=self._options,
+            # Spelt as submitit spells its defaults, these replace them.
+            additional_parameters={
+                name.replace("-", "_"): value is True or _for_sbatch(value)
+                for name, value in self._options.items()
+            },
         )
 
     @classmethod
@@ -202,6 +206,11 @@ def _options(job: Job) -> dict[str, Any]:
         if any(character in str(setting) for character in "\n\r\0"):
             raise InputError(f"sbatch's --{name} cannot hold a line break: {str(setting)!r}.")
     return {name: setting for name, setting in options.items() if setting}
+
+
+def _for_sbatch(value: object) -> str:
+    """submitit quotes as for a shell, and sbatch also reads a backslash inside quotes."""
+    return str(value).replace("\\", "\\\\")
 
 
 def _setup(job: Job) -> list[str]:

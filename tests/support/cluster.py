@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -46,6 +47,7 @@ class RunningCluster:
     def hurry(self, job):
         """Slurm holds a requeued job back for two minutes."""
         if self.field(job, "Reason") == "BeginTime":
+            time.sleep(2)  # A node refuses a job in the second in which it revoked its credential.
             subprocess.run(["scontrol", "update", f"jobid={job}", "StartTime=now"], check=False)
 
     @contextmanager

@@ -87,7 +87,7 @@ def launching(*arguments, env=None):
             process.kill()
 
 
-def until(condition, seconds=240, pause=0.05):
+def until(condition, seconds=180, pause=0.05):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "waited in vain"

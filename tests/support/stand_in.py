@@ -49,6 +49,7 @@ def perform(folder, act):
             while not folder.stop_request.exists():
                 folder.heartbeat.touch()
                 time.sleep(0.05)
+            time.sleep(0.5)
             save(folder, step := step + (act == "linger"))
             folder.save_progress(Progress(state="stopped", step=step))
 
@@ -56,6 +57,7 @@ def perform(folder, act):
 def main():
     if "runtime.main" not in sys.argv:
         os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
+    signal.signal(signal.SIGTERM, lambda *_: None)
     if int(os.environ.get("PMI_RANK") or os.environ.get("SLURM_PROCID") or 0):
         return
     folder = RunFolder(Path(sys.argv[-1]))

@@ -130,12 +130,13 @@ def test_where_requeueing_is_forbidden_a_new_job_follows(keys, run, cluster):
     assert len({seen["SLURM_JOB_ID"] for seen in starts(run)}) == 2
 
 
-def test_a_cancelled_job_stays_cancelled(keys, run, cluster):
+def test_a_cancelled_job_saves_and_stays_cancelled(keys, run, cluster):
     with launching(*keys("linger"), "wait=true") as process:
         until(lambda: is_training(run))
         cluster.ask("scancel", job := status_of(run)["job"])
         assert process.wait() == 1
     assert (cluster.field(job, "State"), status_of(run)["state"]) == ("CANCELLED", "cancelled")
+    assert status_of(run)["checkpoint_step"] == 1
 
 
 def test_a_set_up_line_that_fails_is_shown(keys):

@@ -138,7 +138,8 @@ def _prepare(checked: Checked, run: Run, resumption: Resumption, here: bool) -> 
     if resumption.step:
         say("Keeping the run's plan." if resumption.plan else "Planned again.")
     planning.show(choice)
-    stages.write_run(checked, choice.plan, profile)
+    plan = replace(resumption.plan or choice.plan, predicted=choice.plan.predicted)
+    stages.write_run(checked, plan, profile)
 
 
 def _train_here(run: Run) -> Standing:
