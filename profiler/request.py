@@ -27,8 +27,10 @@ class Request:
     def tp_degrees(self, shape: Shape) -> list[int]:
         """Others are scaled from the nearest of these."""
         cluster = self.config.cluster
-        degrees = {1, 2, 4, 8, cluster.devices_per_node}
-        return sorted(tp for tp in degrees if tp <= min(cluster.devices, most_tp(shape)))
+        # With one device a node, tp can only span nodes.
+        ranks = cluster.devices_per_node if cluster.devices_per_node > 1 else cluster.devices
+        degrees = {1, 2, 4, 8, ranks}
+        return sorted(tp for tp in degrees if ranks % tp == 0 and tp <= most_tp(shape))
 
     def save(self, path: Path) -> None:
         shapes = [{**asdict(shape), "windowed_layers": []} for shape in self.shapes]

@@ -5,7 +5,6 @@ from dataclasses import replace
 from itertools import combinations, permutations
 from math import inf
 
-from search.bounds import least_slowdown
 from search.estimate.estimator import Estimate, Estimator
 from search.estimate.sketch import Sketch
 from search.plan.placement import Layout
@@ -64,7 +63,7 @@ def uniform(space: Space) -> Estimate | None:
     }
     best = None
     for layout in sorted(floors, key=floors.__getitem__):
-        floor = floors[layout] * least_slowdown(estimator)
+        floor = floors[layout]
         if floor == inf or (best and best.fits and floor >= best.step_seconds):
             break
         best = _best([best, everywhere(estimator, layout)])

@@ -1,12 +1,14 @@
-"""A step time that no plan can beat."""
+"""Step times that cannot be beaten: by any plan, or by one sketch."""
 
 from math import inf
 
 import numpy as np
 
 from search.estimate.estimator import Estimator
+from search.estimate.sketch import Sketch
 from search.estimate.timeline import STEPS_IN_FLIGHT
 from search.plan.graph import Graph
+from search.plan.plan import most_tp
 from search.space import Space
 
 _BLENDS = np.linspace(0, 1, 101)[:, None]
@@ -20,7 +22,7 @@ def chains(graph: Graph) -> list[tuple[tuple[str, ...], float]]:
     """
     paths: dict[str, list[tuple[str, ...]]] = {}
     for name in graph.order:
-        paths[name] = [(name,), *(p + (name,) for q in graph.parents[name] for p in paths[q])]
+        paths[name] = [(name,), *((*p, name) for q in graph.parents[name] for p in paths[q])]
     found = []
     for path in (path for each in paths.values() for path in each):
         model = graph.calls[path[0]].model
@@ -53,15 +55,47 @@ def lower_bound(space: Space) -> float:
             )
             blends = blends + (weight * seconds).min(axis=1)
         bound = max(bound, float(blends.max()))
-    return bound * least_slowdown(estimator)
+    return bound
 
 
-def least_slowdown(estimator: Estimator) -> float:
-    return min(estimator.crowding.values) if estimator.crowding else 1.0
+class SketchBound:
+    """The longest cycle of calls that wait for each other, with each at its fastest.
+
+    It ignores the moving of weights, and takes a fraction of an estimate's time.
+    """
+
+    def __init__(self, estimator: Estimator) -> None:
+        self._estimator, graph = estimator, estimator.graph
+        shapes = [estimator.problem.shapes[model] for model in estimator.models]
+        self._limits = [(most_tp(shape), shape.layers) for shape in shapes]
+        self._waits = [[b in graph.ancestors[a] for b in graph.placed] for a in graph.placed]
+        self._updates = [estimator.index.get(graph.trained.get(m, "")) for m in estimator.models]
+
+    def __call__(self, sketch: Sketch) -> float:
+        estimator, calls = self._estimator, []
+        for name in sketch.order:
+            layout = sketch.layouts[index := estimator.index[name]]
+            tp, pp = self._limits[index]
+            if layout.tp > tp or layout.pp > pp:
+                return inf
+            mask = (1 << layout.dp * layout.tp * layout.pp) - 1 << layout.first_device
+            calls.append((index, mask, estimator.prices.call(name, layout).floor))
+        longest = 0.0
+        for position, (first, first_mask, seconds) in enumerate(calls):
+            # The calls that `first` holds up, each with the time from its start to their end.
+            behind = [(first, first_mask, seconds)]
+            for index, mask, own in calls[position + 1 :]:
+                waits = self._waits[index]
+                if starts := [end for other, at, end in behind if at & mask or waits[other]]:
+                    behind.append((index, mask, max(starts) + own))
+            for index, mask, end in behind:
+                recurs = mask & first_mask or index == self._updates[first]
+                longest = max(longest, end if recurs else end / STEPS_IN_FLIGHT)
+        return longest
 
 
 def _floors(space: Space, index: int) -> tuple[np.ndarray, np.ndarray]:
-    """A size that there was no time to price counts as perfectly efficient."""
+    """A size that there was no time to price may take no time at all."""
     floors = dict(space.floors[index])
     if space.left_out:
         floors |= dict.fromkeys(space.left_out, 0.0)

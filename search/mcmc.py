@@ -6,11 +6,10 @@ from math import inf, log
 from random import Random
 
 from search.baselines import rank
-from search.bounds import chains, least_slowdown
+from search.bounds import SketchBound
 from search.estimate.estimator import Estimate
 from search.estimate.sketch import Sketch
 from search.moves import Moves
-from search.plan.plan import most_tp
 from search.space import Space
 
 # A cost is the logarithm of a step time, so these are shares of it.
@@ -81,15 +80,9 @@ class _Judge:
     """Gives sketches their cost, and keeps the best that it has seen."""
 
     def __init__(self, space: Space) -> None:
-        self._estimator = estimator = space.estimator
+        self._estimator = space.estimator
         self._costs: dict[Sketch, float] = {}
-        self._chains = [
-            ([estimator.index[name] for name in path if name in estimator.index], share)
-            for path, share in chains(estimator.graph)
-        ]
-        shapes = [space.problem.shapes[model] for model in estimator.models]
-        self._limits = [(most_tp(shape), shape.layers) for shape in shapes]
-        self._slowdown = least_slowdown(estimator)
+        self._floor = SketchBound(space.estimator)
         self.best: Estimate | None = None
         self.least = inf
 
@@ -109,20 +102,3 @@ class _Judge:
         if self.best is None or (estimate.excess, cost) < (self.best.excess, self.least):
             self.best, self.least = estimate, cost
         return cost
-
-    def _floor(self, sketch: Sketch) -> float:
-        """The longest chain, or the busiest device, with every call at its fastest."""
-        estimator, seconds = self._estimator, []
-        for name, layout, (tp, pp) in zip(
-            estimator.graph.placed, sketch.layouts, self._limits, strict=True
-        ):
-            if layout.tp > tp or layout.pp > pp:
-                return inf
-            seconds.append(estimator.prices.call(name, layout).floor)
-        meshes = [layout.devices for layout in sketch.layouts]
-        loads = (
-            sum(time for time, mesh in zip(seconds, meshes, strict=True) if first in mesh)
-            for first in {mesh.start for mesh in meshes}
-        )
-        lengths = (share * sum(seconds[call] for call in path) for path, share in self._chains)
-        return self._slowdown * max(*loads, *lengths)

@@ -80,7 +80,7 @@ def find_profile(config: Config, graph: Graph, shapes: Shapes) -> Profile | None
         return datasheet(config)
     if config.profile == "auto":
         profile = cache.known(config)
-        return datasheet(config) if cache.missing(profile, shapes.values()) else profile
+        return None if cache.missing(profile, shapes.values()) else profile
     profile = read_profile(config)
     if profile.layers and (lacking := cache.missing(profile, shapes.values())):
         model = next(name for name, shape in shapes.items() if shape in lacking)

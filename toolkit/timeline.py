@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from conf.errors import InputError
 from search.plan.graph import Graph
 from search.plan.plan import Plan
-from search.plan.schedule import Verb, compile_schedule
+from search.plan.schedule import Lane, Verb, compile_schedule
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -55,7 +55,7 @@ def traced_spans(trace: Path, step: int | None = None) -> list[Span]:
         Span(
             event["name"],
             event["cat"],
-            (event["pid"],) if event["tid"] in ("compute", "link") else (),
+            (event["pid"],) if event["args"]["lane"] in (Lane.COMPUTE, Lane.LINK) else (),
             (event["ts"] - begin) / 1e6,
             event["dur"] / 1e6,
         )

@@ -79,8 +79,6 @@ def gpu_profile(name: str, card: Card, config: Config) -> Profile:
             action_seconds=3e-3,
             sample_seconds=1e-5,
             stage_seconds=5e-5,
-            update_seconds=40 / card.memory,
-            clear_seconds=4 / card.memory,
             communicator_gb=0.6,
             reserve_gb=1.5,
             reserve_share=0.05,
@@ -130,8 +128,6 @@ def _cpu(config: Config) -> Profile:
             action_seconds=3e-3,
             sample_seconds=2e-5,
             stage_seconds=2e-4,
-            update_seconds=24 / memory,
-            clear_seconds=4 / memory,
             process_gb=0.6,
         ),
         network=Network(

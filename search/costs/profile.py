@@ -37,11 +37,8 @@ class Overheads:
 
     action_seconds: float
     sample_seconds: float
-    # For each micro-batch or decode step, on each stage.
+    # For each micro-batch or decode step on each stage, where `prepare` is not measured.
     stage_seconds: float
-    # The optimizer's update of one parameter, and clearing one gradient.
-    update_seconds: float
-    clear_seconds: float
     communicator_gb: float = 0.0
     # The CUDA context and libraries' workspaces, and the allocator's loss as a share of all.
     reserve_gb: float = 0.0
@@ -63,24 +60,36 @@ class LayerCosts:
     """The largest tp part of a shape's layers, without its collectives. Curves give seconds."""
 
     tp: int
-    # One block apart from its attention, by tokens.
+    # What every stage works out about a micro-batch, by tokens, or a decode step, by sequences.
+    prepare: Curve
+    prepare_decode: Curve
+    # One block apart from its attention, by tokens. `forward_kept` keeps what `backward` needs.
     forward: Curve
+    forward_kept: Curve
     backward: Curve
     # Its attention for one token, by the length of the sequence.
     attention: Curve
     attention_backward: Curve
     # One block's decode step by sequences, and what each token in their caches adds.
     decode: Curve
+    decode_repacked: Curve
     cached_token_seconds: float
-    # Building one block's views, at the start of a call.
-    setup_seconds: float
     # The embedding and the head by tokens; the head's training includes its backward pass.
     embed: Curve
     embed_backward: Curve
     head: Curve
     head_train: Curve
-    # The head and the sampler, by sequences.
+    # The head and the sampler by sequences, and what truncation adds for each.
     sample: Curve
+    sample_repacked: Curve
+    top_k_seconds: float
+    top_p_seconds: float
+    # Building one block's views, at the start of a call.
+    setup_seconds: float
+    # For one weight: repacking it, clearing its gradient, and the optimizer's update.
+    repack_seconds: float
+    clear_seconds: float
+    update_seconds: float
     # Bytes for each token: kept by a block for its backward pass, and in use during a pass.
     kept_bytes: float
     forward_bytes: float

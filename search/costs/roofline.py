@@ -60,20 +60,33 @@ def derive(profile: Profile, shape: Shape, tp: int) -> LayerCosts:
         return 2 * own.queries * length / rates.attention + moved(2 * size * rotated)
 
     kept = size * (4 * hidden + 3 * own.mlp + 3 * own.queries + 3 * own.keys)
+    prepare = Curve((_TOKENS[-1],), (profile.overheads.stage_seconds,))
+    block = Curve.of(_TOKENS, forward)
+    sample = Curve.of(_TOKENS, lambda n: head(n) + moved(0, _SAMPLER_KERNELS))
     return LayerCosts(
         tp=tp,
-        forward=Curve.of(_TOKENS, forward),
+        prepare=prepare,
+        prepare_decode=prepare,
+        forward=block,
+        forward_kept=block,
         backward=Curve.of(_TOKENS, lambda n: 2 * forward(n) + accumulate(own.block_elements)),
         attention=Curve.of(_TOKENS, attention),
         attention_backward=Curve.of(_TOKENS, lambda length: 2.5 * attention(length)),
-        decode=Curve.of(_TOKENS, forward),
+        decode=block,
+        decode_repacked=block,
         cached_token_seconds=moved(2 * size * own.keys),
-        setup_seconds=2e-4 if tp == 1 else 1e-3,
         embed=Curve.of(_TOKENS, lambda n: moved(2 * n * size * shape.hidden, 4)),
         embed_backward=Curve.of(_TOKENS, lambda n: moved(12 * n * shape.hidden, 4)),
         head=Curve.of(_TOKENS, head),
         head_train=Curve.of(_TOKENS, lambda n: head(n, passes=3)),
-        sample=Curve.of(_TOKENS, lambda n: head(n) + moved(0, _SAMPLER_KERNELS)),
+        sample=sample,
+        sample_repacked=sample,
+        top_k_seconds=moved(30 * vocab),
+        top_p_seconds=moved(200 * vocab),
+        setup_seconds=2e-4 if tp == 1 else 1e-3,
+        repack_seconds=moved(4 * size),
+        clear_seconds=moved(4),
+        update_seconds=moved(32 if size == 4 else 40),
         kept_bytes=kept,
         forward_bytes=size * (4 * shape.hidden + 4 * own.mlp + 2 * rotated),
         backward_bytes=size * (4 * shape.hidden + 5 * own.mlp),

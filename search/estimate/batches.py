@@ -17,15 +17,19 @@ class MicroBatches:
 
     count: Numbers
     # Means over the micro-batches.
+    samples: Numbers
     tokens: Numbers
     response_tokens: Numbers
     # The length of the sequences whose attention would cost as much.
     length: Numbers
     # The largest micro-batch over the mean.
     skew: Numbers
-    # The most that one can ever hold.
+    # The most that there can ever be, and that one can ever hold.
+    most_count: Numbers
     most_tokens: Numbers
     most_response_tokens: Numbers
+    # Each answer to a shared prompt gathers that prompt's keys once more.
+    most_gathered_tokens: Numbers
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -97,24 +101,36 @@ class Samples:
             length = np.where(length > window, window * (2 - window / length), length)
         most_tokens = self._most_tokens(limit, largest)
         most_responses = most_tokens - self.prompts.least
-        if not self._vary:
-            most_responses = largest * self.responses.most
+        most_samples = self.count if self.varies else largest
+        most_responses = np.minimum(most_responses, most_samples * self.responses.most)
+        gathered = np.minimum(most_samples * self.prompts.most, self.per_row * most_tokens)
         return MicroBatches(
             count=count,
+            samples=samples,
             tokens=tokens,
             response_tokens=samples * response,
             length=length,
             skew=largest / samples,
+            most_count=self._most_count(limit) if self.varies else count,
             most_tokens=most_tokens,
             most_response_tokens=most_responses,
+            most_gathered_tokens=gathered * (self.per_row > 1),
         )
 
     @property
-    def _vary(self) -> bool:
+    def varies(self) -> bool:
         return self.prompts.varies or self.responses.varies
 
+    def _most_count(self, limit: np.ndarray) -> np.ndarray:
+        longest = self.prompts.most + self.together * self.responses.most
+        rows = np.ceil(self.rows(self.count))
+        everything = rows * self.prompts.most + self.count * self.responses.most
+        return np.where(
+            everything <= limit, 1, np.ceil(self.units / np.maximum(1, limit // longest))
+        )
+
     def _most_tokens(self, limit: np.ndarray, largest: np.ndarray) -> np.ndarray:
-        count = self.count if self._vary else largest
+        count = self.count if self.varies else largest
         rows = np.ceil(self.rows(count))
         everything = rows * self.prompts.most + count * self.responses.most
         alone = self.prompts.most + self.together * self.responses.most

@@ -96,5 +96,5 @@ class Prices:
         link = network.across if problem.config.cluster.nodes > 1 else network.within
         size = 4 * own * samples.responses.mean * len(call.inputs)
         fetching = float(link.send(size)) if size and problem.devices > 1 else 0.0
-        building = stages.layers[0] * stages.costs.setup_seconds
+        building = (stages.layers[0] + 1) * stages.costs.setup_seconds
         return overheads.action_seconds + own * overheads.sample_seconds + fetching + building

@@ -5,14 +5,11 @@ from functools import lru_cache
 
 import numpy as np
 
-from search.costs.parts import elements
+from search.costs.parts import elements, padding
 from search.estimate.problem import GB, Problem
 from search.plan.graph import Call, Kind
 from search.plan.placement import Layout
 from search.plan.shards import shares_memory
-
-# Each of a buffer's buckets is padded to a multiple of this, times dp.
-_ALIGNMENT = 64
 
 
 class Holdings:
@@ -37,7 +34,7 @@ class Holdings:
     def movable(self, model: str, home: Layout) -> np.ndarray:
         """What offload moves to the host."""
         trained = model in self._problem.graph.trained
-        return self.state(model, home) if trained else self.weights(model, home)
+        return self.state(model, home) + (0 if trained else self.weights(model, home))
 
     def communicators(self, layouts: Sequence[Layout]) -> np.ndarray:
         """The world's, and one for each other set of ranks that runs collectives."""
@@ -60,8 +57,7 @@ class Holdings:
 
     def _weights(self, model: str, layout: Layout) -> np.ndarray:
         shape = self._problem.shapes[model]
-        padding = (shape.layers // layout.pp + 4) * layout.dp * _ALIGNMENT
-        by_stage = elements(shape, layout.tp, layout.pp) + padding
+        by_stage = elements(shape, layout.tp, layout.pp) + padding(shape, layout)
         held = np.zeros(self._problem.devices)
         held[span(layout)] = np.repeat(by_stage, layout.dp, axis=0).ravel()
         return held * self._problem.profile.element_bytes

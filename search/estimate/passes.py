@@ -3,31 +3,41 @@
 import numpy as np
 
 from search.costs.curve import Numbers
-from search.costs.parts import elements
+from search.costs.parts import elements, padding
 from search.estimate.batches import MicroBatches, Samples
 from search.estimate.options import Options, Pinned, choices
 from search.estimate.stages import Stages
 
+# A response token's targets, inputs to the loss, and results.
+_READOUT_BYTES = 64
+
 
 def inference_options(stages: Stages, samples: Samples, pinned: Pinned) -> Options:
-    own, costs = samples.replica(stages.layout.dp), stages.costs
+    own, costs, call = samples.replica(stages.layout.dp), stages.costs, stages.call
     limits = choices(pinned, "micro_batch_tokens", own.limits())
-    batches = own.micro_batches(limits, stages.window)
-    scored = batches.response_tokens
-    head = costs.head(scored) + stages.head_traffic(scored, trains=False)
-    each = stages.through(stages.forward(batches), stages.embed(batches.tokens), head)
+    batches = stages.fed(own.micro_batches(limits, stages.window))
+    each = stages.through(
+        stages.forward(batches),
+        costs.prepare(batches.tokens),
+        stages.embed(batches.tokens),
+        _head(stages, own, batches, trains=False),
+    )
     seconds = stages.pipelined(each, batches)
-    hidden = batches.most_tokens * stages.token_bytes
+
+    held = batches.most_tokens * stages.token_bytes + stages.context_bytes(own, batches)
+    held += own.count * own.responses.most * 4 * len(call.writes)
+    block = batches.most_tokens * costs.forward_bytes + 2 * stages.attention_bytes(own, batches)
+    entropy = call.fn or "entropy" in call.writes.values()
+    head = _head_bytes(
+        stages, own, batches, costs.head_train_bytes if entropy else costs.head_bytes
+    )
     return Options(
         micro_batch_tokens=limits,
         recompute=np.zeros(len(limits), bool),
         cache_tokens=np.zeros(len(limits), int),
         seconds=seconds,
         busy=batches.count * each.total / (stages.layout.pp * seconds),
-        work=stages.on_last(
-            batches.most_tokens * costs.forward_bytes + hidden,
-            _chunk(stages, batches) * costs.head_bytes + 3 * hidden,
-        ),
+        work=stages.on_last(held + block, held + head),
     )
 
 
@@ -37,63 +47,124 @@ def training_options(stages: Stages, samples: Samples, pinned: Pinned) -> Option
     limits = choices(pinned, "micro_batch_tokens", own.limits())
     modes = choices(pinned, "recompute", np.array([False, True])).astype(bool)
     limits, recompute = np.tile(limits, len(modes)), np.repeat(modes, len(limits))
-    batches = own.micro_batches(limits, stages.window)
+    batches = stages.fed(own.micro_batches(limits, stages.window))
 
-    forward = stages.forward(batches)
-    backward = stages.backward(batches) + recompute * forward
-    scored = batches.response_tokens
-    head = costs.head_train(scored) + stages.head_traffic(scored, trains=True)
-    embed = stages.embed(batches.tokens) + costs.embed_backward(batches.tokens)
-    each = stages.through(forward + backward, embed, head, visits=2)
-    computing, waiting = _update(stages, backward)
+    forward = stages.block(batches, costs.forward_kept, costs.attention)
+    backward = stages.block(batches, costs.backward, costs.attention_backward)
+    each = stages.through(
+        forward + backward + recompute * stages.forward(batches),
+        costs.prepare(batches.tokens),
+        stages.embed(batches.tokens) + costs.embed_backward(batches.tokens),
+        _head(stages, own, batches, trains=True),
+    )
+    computing, waiting = _update(stages, backward + recompute * forward)
     seconds = stages.pipelined(each, batches, trips=2) + computing + waiting
+    if not stages.traffic.crosses(len(stages.layout.devices)):
+        computing += waiting
     return Options(
         micro_batch_tokens=limits,
         recompute=recompute,
         cache_tokens=np.zeros(len(limits), int),
         seconds=seconds * train.minibatches * train.epochs,
         busy=(batches.count * each.total / stages.layout.pp + computing) / seconds,
-        work=_training_memory(stages, batches, recompute),
+        work=_training_memory(stages, own, batches, recompute),
     )
 
 
-def _update(stages: Stages, block_backward: Numbers) -> tuple[float, Numbers]:
+def _head(stages: Stages, samples: Samples, batches: MicroBatches, *, trains: bool) -> Numbers:
+    """Whole samples go through the head in runs. One that is over a chunk computes logits twice."""
+    costs, chunk, tokens = stages.costs, stages.problem.sizes.logit_tokens, batches.response_tokens
+    curve = costs.head_train if trains else costs.head
+    if stages.shape.scores:
+        return curve(tokens)
+    unit = samples.together * samples.responses.mean
+    run = chunk // unit * unit if unit <= chunk else unit
+    runs = np.ceil(tokens / run - 1e-9)
+    chunks = runs * np.ceil(run / chunk)
+    seconds = chunks * curve(tokens / chunks) + runs * stages.tp.head(tokens / runs, trains=trains)
+    if trains:
+        again = samples.responses.share_over(chunk / samples.together)
+        seconds += again * chunks * costs.head(tokens / chunks)
+    return seconds
+
+
+def _head_bytes(stages: Stages, samples: Samples, batches: MicroBatches, each: float) -> Numbers:
+    tokens, chunk = batches.most_response_tokens, stages.problem.sizes.logit_tokens
+    if stages.shape.scores:
+        tokens = np.minimum(2 * tokens, tokens + samples.count)
+        return tokens * (each + stages.token_bytes + _READOUT_BYTES)
+    unit = samples.together * samples.responses.most
+    whole = chunk if samples.responses.varies else chunk // unit * unit
+    run = np.minimum(tokens, max(whole, unit))
+    # Beyond a chunk, only the hidden states grow.
+    beyond = np.maximum(0, run - chunk) * 6 * stages.token_bytes
+    return np.minimum(run, chunk) * each + beyond + run * (stages.token_bytes + _READOUT_BYTES)
+
+
+def _update(stages: Stages, block_backward: Numbers) -> tuple[Numbers, Numbers]:
     """An optimizer step: its computation, and the traffic that the backward pass does not hide."""
-    layout, shape, traffic = stages.layout, stages.shape, stages.traffic
-    overheads = stages.profile.overheads
+    layout, shape, traffic, costs = stages.layout, stages.shape, stages.traffic, stages.costs
     held = int(elements(shape, layout.tp, layout.pp).max())
-    computing = held * (overheads.clear_seconds + overheads.update_seconds / layout.dp)
+    computing = held * (costs.clear_seconds + costs.update_seconds / layout.dp)
     layers, block = int(stages.layers[0]), stages.widths.block_elements
-    rest = max(0, held - layers * block)
+    rest, size = max(0, held - layers * block), stages.element_bytes
 
     scatter = traffic.dp("reduce_scatter", 4 * block)
-    # CPU ranks move the bytes themselves, so only a slow link's wait can be hidden.
+    # CPU ranks move the bytes themselves, so only the wait for a link between nodes can be hidden.
     overlaps = stages.profile.device == "cuda" or traffic.crosses(layout.dp * layout.tp)
     hidden = np.minimum(scatter, block_backward) if overlaps else 0
     waiting = layers * scatter - (layers - 1) * hidden + traffic.dp("reduce_scatter", 4 * rest)
-    size = stages.profile.element_bytes
     waiting += layers * traffic.dp("all_gather", size * block)
-    waiting += traffic.dp("all_gather", size * rest) + 2 * traffic.whole("all_reduce", 64)
+    waiting += traffic.dp("all_gather", size * rest) + traffic.whole("all_reduce", 24)
+    if layout.tp > shape.kv_heads:
+        waiting += layers * traffic.tp("all_reduce", _shared_key_bytes(stages))
     if shape.tied and layout.pp > 1:
-        waiting += traffic.between_ends(4 * stages.widths.vocab * shape.hidden)
+        waiting += traffic.between_ends(4 * stages.widths.vocab * shape.hidden / layout.dp)
     return computing, waiting
 
 
-def _training_memory(stages: Stages, batches: MicroBatches, recompute: np.ndarray) -> np.ndarray:
+def _training_memory(
+    stages: Stages, samples: Samples, batches: MicroBatches, recompute: np.ndarray
+) -> np.ndarray:
     layout, costs, tokens = stages.layout, stages.costs, batches.most_tokens
-    hidden = tokens * stages.token_bytes
+    hidden, attention = tokens * stages.token_bytes, stages.attention_bytes(samples, batches)
+    kept = tokens * costs.kept_bytes + attention
     # Without sequence parallelism, tp does not divide the saved inputs.
-    saved = np.where(recompute, hidden / stages.sequence_parts, tokens * costs.kept_bytes)
-    in_flight = np.minimum(batches.count[:, None], np.arange(layout.pp, 0, -1))
-    size = stages.profile.element_bytes
-    block = tokens * (costs.backward_bytes + recompute * costs.kept_bytes)
-    block += size * stages.widths.block_elements
-    head = _chunk(stages, batches) * costs.head_train_bytes + 4 * hidden
-    if not stages.shape.scores:
-        head += size * stages.widths.vocab * stages.shape.hidden
-    gradients = 4 * elements(stages.shape, layout.tp, layout.pp).max(axis=1)
-    return gradients + in_flight * stages.layers * saved[:, None] + stages.on_last(block, head)
+    saved = np.outer(np.where(recompute, hidden / stages.sequence_parts, kept), stages.layers)
+    saved += (hidden + stages.context_bytes(samples, batches))[:, None]
+    saved *= np.minimum(batches.most_count[:, None], np.arange(layout.pp, 0, -1))
+
+    by_block, by_head, afterwards = _temporaries(stages)
+    block = tokens * costs.backward_bytes + attention + recompute * kept + by_block
+    head = _head_bytes(stages, samples, batches, costs.head_train_bytes) + by_head
+    exchanged = hidden[:, None] * (1 if layout.pp == 1 else 3)
+    passes = saved + exchanged + stages.on_last(block, head)
+    gradients = 4 * (
+        elements(stages.shape, layout.tp, layout.pp).max(axis=1) + padding(stages.shape, layout)
+    )
+    return gradients + np.maximum(passes, afterwards + exchanged)
 
 
-def _chunk(stages: Stages, batches: MicroBatches) -> Numbers:
-    return np.minimum(batches.most_response_tokens, stages.problem.sizes.logit_tokens)
+def _temporaries(stages: Stages) -> tuple[float, float, float]:
+    """Bytes that do not grow with tokens: in a block's backward pass, the head's, and after both."""
+    layout, shape, own, size = stages.layout, stages.shape, stages.widths, stages.element_bytes
+    table = own.vocab * shape.hidden
+    # A weight's gradient is added in place only in fp32, and not by megatron's layers.
+    largest = max(2 * own.mlp, own.queries + 2 * own.keys) * shape.hidden
+    by_block = float(largest * (size if layout.tp > 1 else 0) + largest * (6 if size < 4 else 0))
+    by_head = float(table * size if size < 4 and not shape.scores else 0)
+    if layout.tp > shape.kv_heads:
+        by_block += _shared_key_bytes(stages)
+    afterwards = 4.0 * table / layout.dp if shape.tied and layout.pp > 1 else 0.0
+    if stages.profile.device == "cpu":
+        # Gloo receives the others' parts of two buckets before it adds them.
+        share = 4 * (layout.dp - 1) / layout.dp
+        head = 0 if shape.scores or shape.tied else table
+        by_block += share * (own.block_elements + max(own.block_elements, head))
+        afterwards = max(afterwards, share * (table + own.block_elements))
+    return by_block, by_head, afterwards + by_block * (layout.tp > shape.kv_heads)
+
+
+def _shared_key_bytes(stages: Stages) -> int:
+    """The fp32 gradients of one layer's keys and values, which several tp parts hold."""
+    return 8 * stages.shape.kv_heads * stages.shape.head_dim * stages.shape.hidden

@@ -52,7 +52,7 @@ def fullest(estimator: Estimator, estimate: Estimate) -> Peak:
         trained = model in estimator.graph.trained
         if trained or not away:
             weights += holdings.weights(model, sketch.layouts[home])[device]
-        if not (trained and away):
+        if not away:
             state += holdings.state(model, sketch.layouts[home])[device]
     communicators = holdings.communicators(sketch.layouts)[device]
     held, used = estimate.held[row, device], estimate.used[row, device]

@@ -1,16 +1,21 @@
 """One call's pipeline: what a micro-batch costs on its stages."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from search.costs.curve import Numbers
+from search.costs.collectives import TpTraffic
+from search.costs.curve import Curve, Numbers
 from search.costs.network import Traffic
 from search.costs.parts import layer_counts, widths
-from search.estimate.batches import MicroBatches
+from search.estimate.batches import MicroBatches, Samples
 from search.estimate.problem import Problem
 from search.plan.graph import Call
 from search.plan.placement import Layout
+
+# On a CPU, attention pads sequences of like length to one.
+_PADDING = 1.3
+_INDEX_BYTES = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,51 +28,46 @@ class Pass:
 
 class Stages:
     def __init__(self, problem: Problem, call: Call, layout: Layout) -> None:
-        self.problem, self.layout = problem, layout
+        self.problem, self.call, self.layout = problem, call, layout
         self.profile = problem.profile
         self.shape = problem.shape(call)
         self.costs = problem.costs(call, layout.tp)
         self.widths = widths(self.shape, layout.tp)
         self.layers = layer_counts(self.shape, layout.pp)
         self.traffic = Traffic(self.profile.network, layout, problem.devices_per_node)
-        # One token's hidden state.
-        self.token_bytes = self.shape.hidden * self.profile.element_bytes
+        self.tp = TpTraffic(self.traffic, self.shape, self.profile)
+        self.element_bytes = self.profile.element_bytes
+        # One token's hidden state, and its keys and values in one layer.
+        self.token_bytes = self.shape.hidden * self.element_bytes
+        self.cached_bytes = 2 * self.widths.keys * self.element_bytes
         everywhere = len(self.shape.windowed_layers) == self.shape.layers
         self.window = self.shape.window if everywhere else None
 
-    def reduce(self, tokens: Numbers) -> Numbers:
-        return self.traffic.tp("all_reduce", tokens * self.token_bytes)
+    def fed(self, batches: MicroBatches) -> MicroBatches:
+        """An answer's last token predicts nothing, so only a model that scores is fed it."""
+        if self.shape.scores:
+            return batches
+        return replace(batches, tokens=np.maximum(1, batches.tokens - batches.samples))
+
+    def block(self, batches: MicroBatches, linear: Curve, attention: Curve) -> Numbers:
+        """One block's pass in one direction."""
+        tokens = batches.tokens
+        work = linear(tokens) + tokens * attention(batches.length) + 2 * self.tp.reduce(tokens)
+        return np.maximum(work, self.profile.rates.launch_seconds)
 
     def forward(self, batches: MicroBatches) -> Numbers:
-        """One block."""
-        tokens, costs = batches.tokens, self.costs
-        work = costs.forward(tokens) + tokens * costs.attention(batches.length)
-        return np.maximum(work + 2 * self.reduce(tokens), self.profile.rates.launch_seconds)
-
-    def backward(self, batches: MicroBatches) -> Numbers:
-        tokens, costs = batches.tokens, self.costs
-        work = costs.backward(tokens) + tokens * costs.attention_backward(batches.length)
-        return np.maximum(work + 2 * self.reduce(tokens), self.profile.rates.launch_seconds)
+        return self.block(batches, self.costs.forward, self.costs.attention)
 
     def embed(self, tokens: Numbers) -> Numbers:
-        return self.costs.embed(tokens) + self.reduce(tokens)
+        return self.costs.embed(tokens) + self.tp.reduce(tokens)
 
-    def head_traffic(self, tokens: Numbers, *, trains: bool) -> Numbers:
-        """The parts agree on each chunk's log-sum-exp, and add up its input's gradient."""
-        if self.layout.tp == 1 or self.shape.scores:
-            return 0.0
-        chunks = np.ceil(tokens / self.problem.sizes.logit_tokens)
-        agree = self.traffic.tp("all_gather", 12 * self.layout.tp * tokens / chunks)
-        return chunks * (agree + (self.reduce(tokens / chunks) if trains else 0))
-
-    def through(self, block: Numbers, first: Numbers, last: Numbers, visits: int = 1) -> Pass:
-        """From a block's time, and what the first and the last stage do besides."""
-        overhead = visits * self.profile.overheads.stage_seconds
-        total = self.shape.layers * block + first + last + self.layout.pp * overhead
+    def through(self, block: Numbers, every: Numbers, first: Numbers, last: Numbers) -> Pass:
+        """From a block's time, and what every stage, the first and the last do besides."""
+        total = self.shape.layers * block + first + last + self.layout.pp * every
         if self.layout.pp == 1:
             return Pass(total, total)
         slowest = np.maximum(self.layers[0] * block + first, self.layers[-1] * block + last)
-        return Pass(slowest + overhead, total)
+        return Pass(slowest + every, total)
 
     def pipelined(self, each: Pass, batches: MicroBatches, trips: int = 1) -> Numbers:
         """All the micro-batches. The pipeline fills and drains once; training makes two trips."""
@@ -80,6 +80,25 @@ class Stages:
     def sequence_parts(self) -> int:
         """Into how many pieces tp divides a block's input."""
         return self.layout.tp if self.profile.techniques.sequence_parallel else 1
+
+    def context_bytes(self, samples: Samples, batches: MicroBatches) -> Numbers:
+        """A micro-batch's rotary tables, its indices, and the masks of torch's own attention."""
+        size = batches.most_tokens * (2 * self.shape.head_dim * self.element_bytes + _INDEX_BYTES)
+        size += 8 * batches.most_gathered_tokens
+        if self.profile.device == "cpu" and (samples.per_row > 1 or self.shape.window):
+            longest = samples.prompts.most + samples.responses.most
+            # Sequences of one length share their mask.
+            queries = batches.most_tokens * _PADDING if samples.varies else longest
+            size += queries * longest * self.element_bytes
+        return size
+
+    def attention_bytes(self, samples: Samples, batches: MicroBatches) -> Numbers:
+        """What one block's attention holds beyond what it would for equal, unshared sequences."""
+        gathered = batches.most_gathered_tokens * self.cached_bytes
+        if self.profile.device == "cuda" or not samples.varies:
+            return gathered
+        own = self.cached_bytes + 2 * self.widths.queries * self.element_bytes
+        return gathered * _PADDING + batches.most_tokens * own * (_PADDING - 1)
 
     def on_last(self, everywhere: Numbers, last: Numbers) -> np.ndarray:
         """Bytes by option and stage, where the last stage needs `last` if that is more."""

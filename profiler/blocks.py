@@ -1,0 +1,202 @@
+"""Measures a decoder block: its passes, its attention, decoding and the optimizer."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from profiler.grid import LONG_CONTEXT, SEQUENCE_TOKENS, SHORT_CONTEXT, Grid, attention_tokens
+from profiler.scale import Scale
+from profiler.specimens import Specimen
+from profiler.stopwatch import Experiment, Stopwatch
+from profiler.tables import Tables
+from runtime.generation.graphs import Graphs
+from runtime.model.stage import Stage
+from runtime.training.gradients import Gradients
+from search.costs.parts import repacked_elements
+from search.plan.shards import share
+
+_CACHE_SEQUENCES = 16
+
+
+def measure_blocks(
+    specimen: Specimen, grid: Grid, watch: Stopwatch, scale: Scale, tables: Tables
+) -> dict[str, Any]:
+    """Fields of `LayerCosts`."""
+    count, traffic = grid.blocks, tables.traffic
+    laps = watch.measure({n: _attention(specimen, n) for n in grid.lengths})
+    attention, attention_backward = (
+        tables.curve(laps[lap], each=attention_tokens) for lap in ("forward", "backward")
+    )
+
+    def block(lap: str, attends: Any) -> Any:
+        return tables.curve(
+            laps[lap],
+            each=lambda _: count,
+            less=lambda n: n * attends(min(n, SEQUENCE_TOKENS)) + 2 * traffic.reduce(n),
+        )
+
+    laps = watch.measure({n: _passes(specimen, specimen.learning, n) for n in grid.tokens})
+    return {
+        "attention": attention,
+        "attention_backward": attention_backward,
+        "prepare": tables.curve(laps["prepare"]),
+        "forward": block("forward", attention),
+        "forward_kept": block("forward_kept", attention),
+        "backward": block("backward", attention_backward),
+        **_decoding_costs(specimen, grid, watch, tables),
+        **_upkeep_costs(specimen, watch, tables),
+        **_memory(specimen, grid.tokens[-1], scale),
+    }
+
+
+def _passes(specimen: Specimen, stage: Stage, tokens: int) -> Experiment:
+    """As a training call makes them, block by block."""
+    entering = specimen.random(tokens, specimen.shape.hidden)
+
+    def run() -> Iterator[str]:
+        context = stage.context_of(specimen.pack(tokens, SEQUENCE_TOKENS))
+        yield "prepare"
+        hidden = entering
+        with torch.no_grad():
+            for block in specimen.frozen.blocks:
+                hidden = block(hidden, context)
+        yield "forward"
+        hidden, saved = entering, []
+        for block in stage.blocks:
+            hidden = block(hidden.detach().requires_grad_(), context)
+            saved.append(hidden)
+        yield "forward_kept"
+        while saved:
+            saved.pop().backward(entering)
+        yield "backward"
+
+    return run
+
+
+def _attention(specimen: Specimen, length: int) -> Experiment:
+    shape, mesh, tokens = specimen.shape, specimen.mesh, attention_tokens(length)
+    own = share(shape, mesh.layout.tp, mesh.part)
+    attend = specimen.frozen.context_of(specimen.pack(tokens, length)).attend
+    counts = len(own.heads), len(own.kv_heads), len(own.kv_heads)
+    qkv = [specimen.random(tokens, heads, shape.head_dim) for heads in counts]
+
+    def run() -> Iterator[str]:
+        attended = attend(0, *(each.detach().requires_grad_() for each in qkv))
+        yield "forward"
+        attended.backward(qkv[0])
+        yield "backward"
+
+    return run
+
+
+def _decoding_costs(
+    specimen: Specimen, grid: Grid, watch: Stopwatch, tables: Tables
+) -> dict[str, Any]:
+    plain, count = specimen.frozen, grid.blocks
+    sizes = [(n, SHORT_CONTEXT) for n in grid.sequences]
+    batch = min(_CACHE_SEQUENCES, grid.sequences[-1])
+    laps = watch.measure(
+        {each: _decode(specimen, plain, *each) for each in [*sizes, (batch, LONG_CONTEXT)]}
+    )
+    extra = laps["blocks"][batch, LONG_CONTEXT] - laps["blocks"][batch, SHORT_CONTEXT]
+    cached = tables.alone(max(extra, 0)) / (count * batch * (LONG_CONTEXT - SHORT_CONTEXT))
+
+    def block(seconds: dict[int, float]) -> Any:
+        return tables.curve(
+            seconds,
+            each=lambda _: count,
+            less=lambda n: n * SHORT_CONTEXT * cached + 2 * tables.traffic.reduce(n),
+        )
+
+    prepare, decode = ({n: laps[lap][n, c] for n, c in sizes} for lap in ("prepare", "blocks"))
+    repacked = decode
+    if repacked_elements(specimen.shape, specimen.mesh.layout.tp, specimen.device.sizes)[0]:
+        stage = Stage(specimen.weights, specimen.mesh)
+        stage.repack()
+        batches = [n for n in grid.sequences if n in specimen.device.sizes.repacked_batches]
+        found = watch.measure({n: _decode(specimen, stage, n, SHORT_CONTEXT) for n in batches})
+        repacked = found["blocks"] or decode
+    return {
+        "prepare_decode": tables.curve(prepare),
+        "decode": block(decode),
+        "decode_repacked": block(repacked),
+        "cached_token_seconds": cached,
+    }
+
+
+def _decode(specimen: Specimen, stage: Stage, sequences: int, context: int) -> Experiment:
+    cache, wave = specimen.decoding(stage, sequences, context)
+    entering = specimen.random(sequences, specimen.shape.hidden)
+    positions, graphs = wave.counters[0], [Graphs(specimen.mesh) for _ in range(2)]
+    prepared = stage.context(positions, cache.attention(wave.table, positions))
+
+    def prepare(table: Tensor) -> tuple[Tensor, ...]:
+        return stage.context(positions, cache.attention(table, positions))[:2]
+
+    def blocks(hidden: Tensor) -> tuple[Tensor, ...]:
+        for block in stage.blocks:
+            hidden = block(hidden, prepared)
+        return (hidden,)
+
+    @torch.no_grad()
+    def run() -> Iterator[str]:
+        graphs[0].run(prepare, wave.table)
+        yield "prepare"
+        graphs[1].run(blocks, entering)
+        yield "blocks"
+
+    return run
+
+
+def _upkeep_costs(specimen: Specimen, watch: Stopwatch, tables: Tables) -> dict[str, float]:
+    """What a call pays once, and what an update pays for each weight."""
+    optimizer, weights, mesh = specimen.optimizer(), specimen.weights, specimen.mesh
+
+    def run() -> Iterator[str]:
+        stage = Stage(weights, mesh)
+        yield "setup"
+        stage.repack()
+        yield "repack"
+        del stage
+        gradients = Gradients(weights, mesh)
+        gradients.reset()
+        yield "clear"
+        gradients.sum_of_squares()
+        optimizer.update(gradients.flat, 1.0, 0.0)
+        yield "update"
+
+    laps = {lap: tables.alone(each[0]) for lap, each in watch.measure({0: run}, passes=5).items()}
+    [size] = watch.largest([weights.arrangement.size])
+    blocks = specimen.shape.layers
+    repacked = blocks * repacked_elements(specimen.shape, mesh.layout.tp, specimen.device.sizes)[0]
+    return {
+        "setup_seconds": laps["setup"] / blocks,
+        "repack_seconds": laps["repack"] / (repacked or size),
+        "clear_seconds": laps["clear"] / size,
+        "update_seconds": laps["update"] / size,
+    }
+
+
+def _memory(specimen: Specimen, tokens: int, scale: Scale) -> dict[str, float]:
+    """Of one block. What does not grow with the tokens is spread over them."""
+    stage = specimen.learning
+    context = stage.context_of(specimen.pack(tokens, SEQUENCE_TOKENS))
+    entering = specimen.random(tokens, specimen.shape.hidden)
+
+    def run() -> Iterator[str]:
+        with torch.no_grad():
+            specimen.frozen.blocks[0](entering, context)
+        yield "forward"
+        leaving = stage.blocks[0](entering.detach().requires_grad_(), context)
+        yield "kept"
+        leaving.backward(entering)
+        yield "backward"
+
+    peaks, ends = scale.weigh(run)
+    return {
+        "forward_bytes": peaks["forward"] / tokens,
+        "kept_bytes": ends["kept"] / tokens,
+        "backward_bytes": (max(peaks["kept"], peaks["backward"]) - ends["kept"]) / tokens,
+    }

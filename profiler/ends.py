@@ -1,0 +1,138 @@
+"""Measures the two ends of a model: the embedding, and the head with its loss or its sampler."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from profiler.grid import Grid
+from profiler.scale import Scale
+from profiler.specimens import Specimen
+from profiler.stopwatch import Experiment, Stopwatch
+from profiler.tables import Tables
+from runtime.algorithms.batch import Batch, Mean, Output
+from runtime.algorithms.maths import clipped_policy_loss
+from runtime.generation.graphs import Graphs
+from runtime.generation.sampler import Sampling, draw
+from runtime.inference import Readout
+from runtime.model.stage import Stage
+from runtime.samples import Results, Samples
+from search.costs.curve import Curve
+from search.costs.parts import repacked_elements
+from search.plan.graph import RESPONSE, Call, Kind
+
+_ANSWER_TOKENS = 32
+_PLAIN = Sampling(max_new_tokens=1)
+_TRUNCATED = {"top_k": replace(_PLAIN, top_k=50), "top_p": replace(_PLAIN, top_p=0.9)}
+_TRUNCATED_SEQUENCES = 8
+
+
+def measure_ends(
+    specimen: Specimen, grid: Grid, watch: Stopwatch, scale: Scale, tables: Tables
+) -> dict[str, Any]:
+    """Fields of `LayerCosts`."""
+    traffic, most = tables.traffic, grid.head_tokens[-1]
+    laps = watch.measure({n: _passes(specimen, n) for n in grid.head_tokens})
+    peaks, _ = scale.weigh(_passes(specimen, most))
+    return {
+        "embed": tables.curve(laps["embed"], less=traffic.reduce),
+        "embed_backward": tables.curve(laps["embed_backward"]),
+        "head": tables.curve(laps["head"], less=lambda n: traffic.head(n, trains=False)),
+        "head_train": tables.curve(laps["head_train"], less=lambda n: traffic.head(n, trains=True)),
+        "head_bytes": peaks["head"] / most,
+        "head_train_bytes": peaks["head_train"] / most,
+        **(
+            _NO_SAMPLER if specimen.shape.scores else _sampler(specimen, grid, watch, scale, tables)
+        ),
+    }
+
+
+_NOTHING = Curve((1,), (0.0,))
+_NO_SAMPLER = {
+    "sample": _NOTHING,
+    "sample_repacked": _NOTHING,
+    "sample_bytes": 0.0,
+    "top_k_seconds": 0.0,
+    "top_p_seconds": 0.0,
+}
+
+
+def _passes(specimen: Specimen, tokens: int) -> Experiment:
+    scores, each = specimen.shape.scores, min(tokens, _ANSWER_TOKENS)
+    run = list(range(tokens // each))
+    output = "values" if scores else "logprobs"
+    infers = Call(name="infer", kind=Kind.INFER, writes={output: output})
+    columns = {RESPONSE: {n: specimen.tokens(each) for n in run}}
+    samples = Samples(call=infers, prompts={}, columns=columns)
+    trains = replace(infers, kind=Kind.TRAIN, writes={})
+    ids = specimen.device.tensor(specimen.tokens(tokens))
+    # A score is also read after each answer's last token.
+    hidden = specimen.random(tokens + scores * len(run), specimen.shape.hidden)
+
+    def experiment() -> Iterator[str]:
+        with torch.no_grad():
+            specimen.frozen.embedding(ids)
+            yield "embed"
+            readout = Readout(samples=samples, results=Results(infers), fn=None)
+            readout.apply(specimen.frozen, run, hidden)
+            readout.results.columns()
+        yield "head"
+        readout = Readout(samples=samples, results=Results(trains), fn=_typical_loss)
+        entering = hidden.detach().requires_grad_()
+        readout.apply(specimen.learning, run, entering)["loss"].total.backward()
+        yield "head_train"
+        specimen.learning.embedding.backward(ids, hidden[:tokens])
+        yield "embed_backward"
+
+    return experiment
+
+
+def _typical_loss(batch: Batch, output: Output) -> dict[str, Mean]:
+    new = vars(output).get("logprobs", vars(output).get("values"))
+    assert new is not None
+    loss, clipped = clipped_policy_loss(new, new.detach(), batch.per_token(batch.lengths), 0.2, 0.2)
+    return {"loss": Mean(loss), "clipped": Mean(clipped), "mean": Mean(new)}
+
+
+def _sampler(
+    specimen: Specimen, grid: Grid, watch: Stopwatch, scale: Scale, tables: Tables
+) -> dict[str, Any]:
+    plain, sizes, few = specimen.frozen, specimen.device.sizes, _TRUNCATED_SEQUENCES
+    seconds = watch.measure({n: _sample(specimen, plain, n) for n in grid.head_sequences})["sample"]
+    repacked = seconds
+    if repacked_elements(specimen.shape, specimen.mesh.layout.tp, sizes)[1]:
+        stage = Stage(specimen.weights, specimen.mesh)
+        stage.repack()
+        batches = [n for n in grid.head_sequences if n in sizes.repacked_batches]
+        repacked = watch.measure({n: _sample(specimen, stage, n) for n in batches})["sample"]
+    ways = {"plain": _PLAIN, **_TRUNCATED}
+    cut = watch.measure({way: _sample(specimen, plain, few, ways[way]) for way in ways})["sample"]
+    most = grid.head_sequences[-1]
+    return {
+        "sample": tables.curve(seconds, less=tables.traffic.sampler),
+        "sample_repacked": tables.curve(repacked or seconds, less=tables.traffic.sampler),
+        "sample_bytes": scale.weigh(_sample(specimen, plain, most))[0]["sample"] / most,
+        **{
+            f"{way}_seconds": tables.alone(max(0, cut[way] - cut["plain"])) / few
+            for way in _TRUNCATED
+        },
+    }
+
+
+def _sample(
+    specimen: Specimen, stage: Stage, sequences: int, sampling: Sampling = _PLAIN
+) -> Experiment:
+    hidden, head = specimen.random(sequences, specimen.shape.hidden), stage.head
+    keys, graphs = specimen.device.tensor(list(range(sequences))), Graphs(specimen.mesh)
+
+    def step(hidden: Tensor) -> tuple[Tensor, ...]:
+        return draw(head.logits(hidden), keys, keys, sampling, head.vocab, head.tp)
+
+    @torch.no_grad()
+    def experiment() -> Iterator[str]:
+        graphs.run(step, hidden)
+        yield "sample"
+
+    return experiment

@@ -1,0 +1,80 @@
+"""The sizes at which layers are measured. Each list ends where a run would take too long."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from search.costs.collectives import TpTraffic
+from search.costs.parts import widths
+from search.costs.profile import Profile
+from search.costs.roofline import derive
+from search.plan.shape import Shape
+from search.plan.sizes import SIZES
+
+# Blocks are timed on sequences of this length, and attention apart at other lengths.
+SEQUENCE_TOKENS = 64
+SHORT_CONTEXT, LONG_CONTEXT = 32, 544
+_TOKENS = (4, 16, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384)
+_LENGTHS = (8, 64, 256, 1024, 4096, 16384)
+_SEQUENCES = (1, 2, 3, 4, 8, 16, 32, 64, 128, 256, 512)
+_LONGEST_RUN_SECONDS = {"cpu": 0.35, "cuda": 0.25}
+_MOST_TOKENS = {"cpu": 2048, "cuda": 16384}
+# Blocks take turns until they outweigh the processor's cache, as a whole model's do.
+_CACHE_BYTES = 48e6
+_MOST_BLOCKS = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Grid:
+    blocks: int
+    tokens: list[int]
+    lengths: list[int]
+    sequences: list[int]
+    head_tokens: list[int]
+    head_sequences: list[int]
+    # One run of every experiment, by the datasheet.
+    seconds: float
+
+
+def grid_for(profile: Profile, shape: Shape, traffic: TpTraffic) -> Grid:
+    tp, sizes = traffic.tp, SIZES[profile.device]
+    costs, longest = derive(profile, shape, tp), _LONGEST_RUN_SECONDS[profile.device]
+    block_bytes = widths(shape, tp).block_elements * profile.element_bytes
+    blocks = int(max(1, min(_CACHE_BYTES // block_bytes + 1, _MOST_BLOCKS, shape.layers // 2)))
+    spent: list[float] = []
+
+    def affordable(ladder: Iterable[int], most: int, cost: Callable[[int], float]) -> list[int]:
+        """At least three sizes, since larger ones are extrapolated."""
+        allowed = [size for size in ladder if size <= most]
+        kept = [size for n, size in enumerate(allowed) if n < 3 or cost(size) <= longest]
+        spent.extend(map(cost, kept))
+        return kept
+
+    def passes(tokens: int) -> float:
+        return blocks * (
+            2 * costs.forward(tokens) + costs.backward(tokens) + 6 * traffic.reduce(tokens)
+        )
+
+    def attention(length: int) -> float:
+        return attention_tokens(length) * (
+            costs.attention(length) + costs.attention_backward(length)
+        )
+
+    def decode(sequences: int) -> float:
+        return blocks * (costs.decode(sequences) + 2 * traffic.reduce(sequences))
+
+    most = _MOST_TOKENS[profile.device]
+    return Grid(
+        blocks=blocks,
+        tokens=affordable(_TOKENS, most, passes),
+        lengths=affordable(_LENGTHS, most, attention),
+        sequences=affordable(_SEQUENCES, sizes.most_sequences, decode),
+        head_tokens=affordable(
+            _TOKENS, sizes.logit_tokens, lambda n: (costs.head(n) + costs.head_train(n)) / 2
+        ),
+        head_sequences=affordable(_SEQUENCES, sizes.most_sequences, costs.sample),
+        seconds=float(sum(spent)),
+    )
+
+
+def attention_tokens(length: int) -> int:
+    return max(512, length)

@@ -1,0 +1,111 @@
+"""A whole profile: the machine, the links, and each shape's layers at each tp degree."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from profiler.blocks import measure_blocks
+from profiler.ends import measure_ends
+from profiler.grid import grid_for
+from profiler.links import link_groups, measure_network
+from profiler.machine import measure_crowding, measure_rates
+from profiler.request import Request
+from profiler.scale import Scale
+from profiler.specimens import Specimen
+from profiler.stopwatch import Stopwatch
+from profiler.tables import Tables
+from runtime.network import Mesh, Network
+from search.costs.collectives import TpTraffic
+from search.costs.datasheet import datasheet, find_card
+from search.costs.network import Traffic
+from search.costs.profile import LayerCosts, Profile, layer_key
+from search.plan.placement import Layout
+from search.plan.shape import Shape
+
+
+class Profiler:
+    """Every rank runs the same steps, and ends with the same profile."""
+
+    def __init__(self, request: Request, network: Network, say: Callable[[str], None]) -> None:
+        self._request, self._network, self._say = request, network, say
+        self._cluster = request.config.cluster
+        self._started = time.monotonic()
+        self._connect()
+        self._watch = Stopwatch(network)
+        self._scale = Scale(request.config, network.device, self._watch)
+        # Models that differ only in their head share their blocks' measurements.
+        self._blocks: dict[tuple[str, int], dict[str, Any]] = {}
+
+    def measure(self, *, one_host: bool) -> Profile:
+        profile = self._machine(one_host)
+        layers = {
+            layer_key(shape): tuple(
+                self._layers(profile, shape, tp) for tp in self._request.tp_degrees(shape)
+            )
+            for shape in self._request.shapes
+        }
+        self._report("done")
+        return replace(profile, layers=layers)
+
+    def _connect(self) -> None:
+        nodes, pairs = link_groups(self._cluster)
+        degrees = {tp for shape in self._request.shapes for tp in self._request.tp_degrees(shape)}
+        tp_groups = [
+            range(n, n + tp) for tp in degrees for n in range(0, self._cluster.devices, tp)
+        ]
+        peers = [rank for group in nodes + pairs if self._network.rank in group for rank in group]
+        self._network.connect([*nodes, *pairs, *tp_groups], peers)
+
+    def _machine(self, one_host: bool) -> Profile:
+        cluster, network, watch = self._cluster, self._network, self._watch
+        self._report("devices and links")
+        profile = self._assumed()
+        if cluster.device == "cpu":
+            sharing = cluster.devices if one_host else cluster.devices_per_node
+            crowding = measure_crowding(network, watch, sharing)
+            profile = replace(profile, crowding=crowding, one_host=one_host)
+        return replace(
+            profile,
+            source="measured",
+            rates=measure_rates(network, watch, profile.rates, _slowdown(profile)),
+            network=measure_network(network, cluster, watch, profile.network, _slowdown(profile)),
+        )
+
+    def _assumed(self) -> Profile:
+        """The nearest datasheet sizes the grid, and fills in what is not measured."""
+        config, device = self._request.config, self._network.device
+        cluster = replace(config.cluster, threads=device.threads)
+        if cluster.device == "cpu":
+            profile = datasheet(replace(config, cluster=cluster))
+            name, memory_gb = profile.hardware, profile.memory_gb
+        else:
+            card = torch.cuda.get_device_properties(device.place)
+            cluster = replace(cluster, hardware=find_card(card.name) or "a100")
+            profile = datasheet(replace(config, cluster=cluster))
+            name, memory_gb = card.name, card.total_memory / 1e9
+        [least] = self._watch.largest([-memory_gb])
+        return replace(profile, hardware=name, memory_gb=-least)
+
+    def _layers(self, profile: Profile, shape: Shape, tp: int) -> LayerCosts:
+        self._report(f"layers of {layer_key(shape)} at tp={tp}")
+        mesh = Mesh(self._network, Layout(first_device=self._network.rank // tp * tp, tp=tp))
+        links = Traffic(profile.network, Layout(tp=tp), self._cluster.devices_per_node)
+        traffic = TpTraffic(links, shape, profile)
+        grid = grid_for(profile, shape, traffic)
+        tools = grid, self._watch, self._scale, Tables(traffic, _slowdown(profile))
+        body = layer_key(replace(shape, scores=True, vocab=1)), tp
+        if body not in self._blocks:
+            self._blocks[body] = measure_blocks(Specimen.blocks(shape, grid.blocks, mesh), *tools)
+        ends = measure_ends(Specimen.ends(shape, mesh), *tools)
+        return LayerCosts(tp=tp, **self._blocks[body], **ends)
+
+    def _report(self, news: str) -> None:
+        self._say(f"profiling, {time.monotonic() - self._started:3.0f} s: {news}")
+
+
+def _slowdown(profile: Profile) -> float:
+    """With all ranks busy, as they are while layers are timed."""
+    return profile.crowding.values[-1] if profile.crowding else 1.0

@@ -1,0 +1,73 @@
+"""Small pieces of a model with random weights, built from the runtime's own layers."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from conf.training_keys import Train
+from runtime.generation.cache import Cache
+from runtime.generation.decode import Wave
+from runtime.generation.pages import Answer
+from runtime.model.pack import Pack, pack
+from runtime.model.stage import Stage
+from runtime.model.weights import Weights
+from runtime.network import Mesh
+from runtime.training.gradients import Gradients
+from runtime.training.optimizer import Optimizer
+from search.plan.shape import Shape
+from search.plan.shards import VOCAB_BLOCK
+
+_WEIGHT_SPREAD = 0.03
+
+
+class Specimen:
+    def __init__(self, shape: Shape, mesh: Mesh) -> None:
+        self.shape, self.mesh, self.device = shape, mesh, mesh.device
+        self.weights = Weights(shape, mesh.layout, mesh.network.rank, mesh.device)
+        self.weights.flat.uniform_(-_WEIGHT_SPREAD, _WEIGHT_SPREAD)
+        self.gradients = Gradients(self.weights, mesh)
+        self.gradients.reset()
+        self.frozen = Stage(self.weights, mesh)
+        self.learning = Stage(self.weights, mesh, self.gradients.flat)
+
+    @staticmethod
+    def blocks(shape: Shape, count: int, mesh: Mesh) -> "Specimen":
+        """With next to no embedding and head."""
+        return Specimen(
+            replace(shape, layers=count, vocab=VOCAB_BLOCK, scores=True, tied=False), mesh
+        )
+
+    @staticmethod
+    def ends(shape: Shape, mesh: Mesh) -> "Specimen":
+        """The embedding and the head, which share one table, with no block between them."""
+        return Specimen(replace(shape, layers=0, tied=not shape.scores), mesh)
+
+    def optimizer(self) -> Optimizer:
+        return Optimizer(self.weights, self.mesh, Train())
+
+    def tokens(self, count: int) -> np.ndarray:
+        return np.random.default_rng(count).integers(self.shape.vocab, size=count)
+
+    def pack(self, tokens: int, length: int) -> Pack:
+        """Sequences of `length`, half prompt and half answer."""
+        length = min(length, tokens)
+        prompt, answer = np.zeros(length // 2, np.int64), np.zeros(length // 2, np.int64)
+        return pack([(prompt, [answer])] * (tokens // length), scores=True)
+
+    def random(self, *size: int) -> torch.Tensor:
+        return self.device.empty(*size).uniform_(-1, 1)
+
+    def decoding(self, stage: Stage, sequences: int, context: int) -> tuple[Cache, Wave]:
+        each = context // self.device.sizes.page_tokens + 1
+        answers = [
+            Answer(
+                sample=n,
+                row=n,
+                prompt=np.zeros(context, np.int64),
+                key=n,
+                pages=list(range(n * each, (n + 1) * each)),
+            )
+            for n in range(sequences)
+        ]
+        return Cache(stage, sequences * each), Wave(stage, answers, sequences, each)
