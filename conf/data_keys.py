@@ -24,7 +24,7 @@ class Data:
     chat_template: str | None = key(
         None, "A Jinja file, or `plain` (User: and Assistant:). Unset: the tokenizer's."
     )
-    max_prompt_tokens: int = key(1024, "The longest prompt.", least=1)
+    max_prompt_tokens: int = key(2048, "The longest prompt.", least=1)
     max_response_tokens: int | None = key(
         None, "The longest answer in the data. Unset: what the model has room for.", least=1
     )

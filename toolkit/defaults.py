@@ -11,9 +11,10 @@ from runtime.rewards.specs import Spec, read_specs
 from search.plan.graph import Kind
 from search.plan.graph_config import build_graph
 from toolkit.hub import is_hub_name
-from toolkit.models import TINY, is_shape_name, main_model
+from toolkit.models import TINY, explaining_os_errors, is_shape_name, main_model
 
 
+@explaining_os_errors()
 def with_defaults(config: Config) -> Config:
     """With nothing given, the tiny model learns `letters`. A second call changes nothing."""
     graph = build_graph(config)

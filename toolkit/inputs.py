@@ -25,6 +25,7 @@ from toolkit.models import (
     TINY,
     FoundModel,
     check_models,
+    explaining_os_errors,
     find_end_tokens,
     find_model,
     main_model,
@@ -42,6 +43,7 @@ class Checked:
     inputs: Inputs
 
 
+@explaining_os_errors()
 def check_inputs(config: Config) -> Checked:
     """Fetches the models and tokenizes the data. The quick checks come first."""
     config = with_defaults(config)
@@ -77,6 +79,7 @@ def check_inputs(config: Config) -> Checked:
     )
 
 
+@explaining_os_errors()
 def check_data_for_planning(config: Config) -> Rows | None:
     """The data's rows, where there are data and a tokenizer. No weights are fetched."""
     config = with_defaults(config)

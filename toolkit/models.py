@@ -1,5 +1,7 @@
 """Finds each of a graph's models: a folder, a hub name or a built-in shape."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -40,6 +42,18 @@ def main_model(graph: Graph) -> str:
     return "actor" if "actor" in graph.models else next(iter(graph.trained))
 
 
+@contextmanager
+def explaining_os_errors() -> Iterator[None]:
+    """On a shared file system, a path is often in a folder that the user may not enter."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"{error.filename or 'A file'} cannot be used: {error.strerror or error}."
+        ) from None
+
+
+@explaining_os_errors()
 def find_shapes(config: Config) -> dict[str, Shape]:
     """Reads only each model's config.json."""
     graph = build_graph(config)

@@ -56,7 +56,11 @@ class Encoder:
 
     def encode(self, batch: list[Rendered]) -> Iterator[Tokenized]:
         texts = [text for each in batch for text in (each.prompt, *each.wholes)]
-        encoded = iter(self._tokenizer.encode(texts))
+        try:
+            encoded = iter(self._tokenizer.encode(texts))
+        except RowError:
+            # One by one, so that the error comes in its own row's turn.
+            encoded = (self._tokenizer.encode([text])[0] for text in texts)
         for each in batch:
             parts = [next(encoded) for _ in range(1 + len(each.wholes))]
             if not each.chat:

@@ -19,6 +19,7 @@ _ROLES = {
     ),
     **dict.fromkeys(("observation", "function"), "tool"),
 }
+_REASONING = ("reasoning_content", "thinking", "reasoning")
 _SPELLED_OUT = re.compile(r"""\[\s*\{\s*["'](role|from|content)["']\s*:""")
 
 
@@ -72,4 +73,7 @@ def _message(given: dict[str, Any], where: str) -> Message:
         for name, value in given.items()
         if value is not None and name.lower() not in ("role", "from", "content", "value")
     }
+    # Templates look for a turn's reasoning under either name.
+    if thought := next((others[name] for name in _REASONING if name in others), None):
+        others = {"thinking": thought, **others, "reasoning_content": thought}
     return {"role": _ROLES[role.strip().lower()], "content": content, **others}

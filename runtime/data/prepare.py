@@ -117,10 +117,10 @@ class _Preparation:
         reported = time.monotonic()
         for batch in _batches(rows):
             encoded = self._encoder.encode([row.rendered for row in batch])
-            for row, tokens in zip(batch, encoded, strict=True):
+            for row in batch:
                 self._read += 1
                 try:
-                    if kept := self._fit(tokens, row.record.place):
+                    if kept := self._fit(next(encoded), row.record.place):
                         yield kept, row.record
                 except RowError as error:
                     raise InputError(f"{row.path} {row.place}: {error}") from None

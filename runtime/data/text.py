@@ -30,6 +30,13 @@ class Text:
             tokens.pop()
         return self._decode(tokens, skip_special_tokens=True)
 
+    def continuation(self, row: int, ids: Iterable[int]) -> str:
+        """The completion as it follows a plain prompt. Decoded alone, it may lose a first space."""
+        before = self.rows.prompt(row)[-8:].tolist()
+        start, tokens = self._decode(before, skip_special_tokens=True), list(ids)
+        whole = self.completion([*before, *tokens])
+        return whole[len(start) :] if whole.startswith(start) else self.completion(tokens)
+
     def _decode(self, tokens: list[int], *, skip_special_tokens: bool) -> str:
         if self._tokenizer is None:
             return " ".join(map(str, tokens))

@@ -12,6 +12,7 @@ import tokenizers
 
 from conf.errors import InputError
 from runtime.data.cache import cached, digest, file_digest
+from runtime.data.source import RowError
 from runtime.data.text import TOKENIZER
 from search.plan.shape import read_json
 
@@ -40,7 +41,9 @@ class Tokenizer:
     @cached_property
     def start(self) -> list[int]:
         """What the tokenizer puts before a plain text."""
-        encoding = self.backend.encode(_PROBE)
+        size, special = self.backend.get_vocab_size(), self.backend.get_added_tokens_decoder()
+        words = (self.backend.decode([number]) for number in range(size) if number not in special)
+        encoding = self.backend.encode(next((word for word in words if word.isalnum()), ""))
         added = encoding.special_tokens_mask
         return list(encoding.ids[: added.index(0)]) if 0 in added else []
 
@@ -51,7 +54,10 @@ class Tokenizer:
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         """With no tokens added."""
-        return [e.ids for e in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+        try:
+            return [e.ids for e in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+        except Exception as error:  # An unknown word, where there is no token for those.
+            raise RowError(f"the tokenizer cannot read the text: {error}.") from None
 
     def started(self, tokens: list[int]) -> list[int]:
         """With the start token, unless the text itself wrote it."""
@@ -68,7 +74,10 @@ class Tokenizer:
         if self.fingerprint == other.fingerprint:
             return True
         mine, theirs = (each.backend.get_vocab(with_added_tokens=False) for each in (self, other))
-        return mine == theirs and self.encode([_PROBE]) == other.encode([_PROBE])
+        try:
+            return mine == theirs and self.encode([_PROBE]) == other.encode([_PROBE])
+        except RowError:
+            return True  # A small word list lacks the probe's words, and the lists are equal.
 
     def understands(self, other: "Tokenizer") -> bool:
         """Whether all of the other's tokens, special ones too, mean the same here."""
@@ -90,14 +99,26 @@ def load_tokenizer(folder: Path, cache: Path) -> Tokenizer:
     settings = _settings(folder)
     if TOKENIZER in files and settings.get("tokenizer_class") in _GENERIC_CLASSES:
         tokenizer = _read(folder, settings, digest(files))
-        added = [_content(each) for each in settings.get("added_tokens_decoder", {}).values()]
-        named = [*tokenizer.special.values(), *added]
-        if all(tokenizer.backend.token_to_id(each) is not None for each in named):
+        if _needs_no_changes(tokenizer, settings):
             return tokenizer
     family = read_json(folder / "config.json").get("model_type")
     name = digest(files, family, version("transformers"))
     rebuilt = cached(cache / "tokenizers" / name, lambda draft: _rebuild(folder, draft))
     return _read(rebuilt, _settings(rebuilt), name)
+
+
+def _needs_no_changes(tokenizer: Tokenizer, settings: dict[str, Any]) -> bool:
+    """Whether tokenizer.json already holds all that the settings ask of transformers."""
+    named = [
+        *tokenizer.special.values(),
+        *(settings.get("added_tokens_decoder") or {}).values(),
+        *(settings.get("additional_special_tokens") or ()),
+        *(settings.get("extra_special_tokens") or ()),
+    ]
+    added = {each.content for each in tokenizer.backend.get_added_tokens_decoder().values()}
+    return added.issuperset(map(_content, named)) and all(
+        settings.get(name) is None for name in ("add_bos_token", "add_eos_token")
+    )
 
 
 def _settings(folder: Path) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The reward functions that come with Reshard, in TRL's form."""
 
+import os
 import re
 import zlib
 from collections.abc import Callable
@@ -70,7 +71,8 @@ def classifier(path: str, label: str, *, reads_prompt: bool) -> Callable[..., li
     import transformers
 
     transformers.logging.disable_progress_bar()
-    options = {"local_files_only": True, "trust_remote_code": False}
+    path, _, revision = (path, "", "") if os.path.exists(path) else path.partition("@")
+    options = {"revision": revision or "main", "local_files_only": True, "trust_remote_code": False}
     tokenizer = transformers.AutoTokenizer.from_pretrained(path, **options)
     model, report = transformers.AutoModelForSequenceClassification.from_pretrained(
         path, use_safetensors=True, dtype=torch.float32, output_loading_info=True, **options

@@ -33,7 +33,9 @@ class Function:
         self._names = {p.name for p in named}
         self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self.form = "trl"
-        if "solution_str" in self._names:
+        # A decorator may hide the arguments, and leave only verl's name for the function.
+        hidden = member == "compute_score" and not named and self._takes_all
+        if "solution_str" in self._names or hidden:
             self.form = "verl"
         elif "solution_strs" in self._names:
             self.form = "verl_batch"

@@ -33,10 +33,8 @@ class Retokenizer:
     ) -> list[np.ndarray]:
         """Each sample's whole text. One that is over the model's positions loses its start."""
         text = self._texts[Path(data_folder)]
-        encoded = (
-            self._encode(text.rows.record(row), text.completion(response))
-            for row, response in zip(rows, responses, strict=True)
-        )
+        samples = zip(rows, responses, strict=True)
+        encoded = (self._encode(text, row, response) for row, response in samples)
         return [np.array(self._tokenizer.shorten(e, self._positions), np.int64) for e in encoded]
 
     def render(self, record: Record, completion: str) -> str:
@@ -52,9 +50,12 @@ class Retokenizer:
         except RowError as error:
             raise RewardError(f"{record.place}: for the reward model, {error}") from None
 
-    def _encode(self, record: Record, completion: str) -> list[int]:
+    def _encode(self, text: Text, row: int, response: Iterable[int]) -> list[int]:
+        record = text.rows.record(row)
+        plain = isinstance(record.prompt, str)
+        completion = text.continuation(row, response) if plain else text.completion(response)
         backend, start = self._tokenizer.backend, self._tokenizer.start
-        templated = self._template is not None and not isinstance(record.prompt, str)
+        templated = self._template is not None and not plain
         tokens = backend.encode(
             self.render(record, completion), add_special_tokens=not templated
         ).ids

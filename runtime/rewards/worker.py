@@ -34,6 +34,7 @@ def main(descriptor: int) -> None:
             reply = {"result": _serve(request, functions)}
         except BaseException as error:  # Also sys.exit, and the alarms of some time limits.
             reply = {"error": _describe(error)}
+        signal.alarm(0)  # One that a function left pending would hit the next sample.
         parent.send_bytes(json.dumps(reply).encode())
 
 

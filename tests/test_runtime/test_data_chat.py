@@ -73,10 +73,11 @@ def test_templates_give_transformers_tokens_and_only_answers_are_learned(tmp_pat
     ("family", "tokenizer"),
     [
         ("llama", {"kind": "pieces", "tokenizer_class": "LlamaTokenizer", "legacy": False}),
+        ("mistral", {"start": False, "add_bos_token": True}),
         ("qwen2", {"start": False, "tokenizer_class": "Qwen2Tokenizer", "unk_token": "<unk>"}),
     ],
 )
-def test_a_tokenizer_class_that_transformers_rebuilds_gives_its_tokens(tmp_path, family, tokenizer):
+def test_a_tokenizer_that_transformers_rebuilds_gives_its_tokens(tmp_path, family, tokenizer):
     space = Workspace(tmp_path, tokenizer=tokenizer, model_type=family, num_key_value_heads=2)
     assert assert_same_tokens(space, space.model) == "yes</s>no, the cat</s>"
 

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from conf.errors import InputError
 from runtime.data.rows import Rows, rows_for_step
@@ -192,6 +193,22 @@ def test_empty_and_identical_answers_are_reported(space, capsys):
 def test_a_token_past_the_vocabulary_is_refused(tmp_path):
     with pytest.raises(InputError, match=r"line 2: .*vocab_size is 262"):
         Workspace(tmp_path, vocab_size=262).rows(["1", "the cat sat"])
+
+
+def test_a_word_that_a_word_list_lacks_is_named_by_its_line(space):
+    words = Tokenizer(models.WordLevel({"<s>": 0, "</s>": 1, "yes": 2, "no": 3}))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    words.add_special_tokens(["<s>", "</s>"])
+    words.save(str(space.model / "tokenizer.json"))
+    assert space.rows(["yes no"]).prompt(0).tolist() == [2, 3]
+    with pytest.raises(InputError, match="line 2: the tokenizer cannot read"):
+        space.rows(["yes", "maybe", "no"])
+
+
+def test_a_continuation_keeps_the_space_that_decoding_alone_drops(tmp_path):
+    rows = Workspace(tmp_path, tokenizer={"kind": "pieces"}).rows(["the cat", "sat"])
+    text, answer = Text(rows.folder), [*rows.prompt(1)[1:], END]
+    assert (text.completion(answer), text.continuation(0, answer)) == ("sat", " sat")
 
 
 def test_text_gives_prompts_as_written_and_answers_without_special_tokens(space):

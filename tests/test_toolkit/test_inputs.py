@@ -201,6 +201,19 @@ def test_a_path_that_is_no_model_gets_a_suggestion(space):
         find_shapes(space.config(models__actor__path=space.folder))
 
 
+def test_a_path_that_the_system_refuses_is_bad_input(space):
+    with pytest.raises(InputError, match="too long"):
+        space.check("sft", TEXT, models__actor__path="/" + "x" * 300)
+
+
+def test_a_tied_model_may_store_either_of_its_two_tensors(tmp_path):
+    def keep_the_head(tensors):
+        tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+
+    space = Workspace(tmp_path, edit=keep_the_head, tie_word_embeddings=True)
+    assert space.check("sft", TEXT).shapes["actor"].tied
+
+
 def test_only_a_model_that_learns_scores_may_start_without_a_head(space):
     scorer = save_model(space.folder / "scorer", scores=True)
     assert space.check("rm", TEXT).inputs.models == {"reward": str(space.model)}
