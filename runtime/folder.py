@@ -61,6 +61,8 @@ class RunFolder:
         self.export = path / "export"
         self.logs = path / "logs"
         self.progress = self.logs / "progress.json"
+        # The master touches it every few seconds.
+        self.heartbeat = self.logs / "heartbeat"
         # While this file exists, the master saves at the nearest step and ends the job.
         self.stop_request = self.logs / "stop-request"
 

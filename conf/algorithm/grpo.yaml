@@ -13,6 +13,7 @@ algorithm:
   average: token  # the loss is a mean over tokens, or over each sequence's own mean
   baseline: mean  # or leave_one_out, as in RLOO
   scale_by_std: true  # divide advantages by the spread of the group's rewards
+  weight_kl: true  # by the probability ratio, which makes the penalty's gradient unbiased
 
   limits:
     clip: {above: 0}
@@ -20,6 +21,7 @@ algorithm:
     average: {choices: [token, sequence]}
     baseline: {choices: [mean, leave_one_out]}
     scale_by_std: {choices: [true, false]}
+    weight_kl: {choices: [true, false]}
 
   calls:
     actor_gen:

@@ -16,6 +16,8 @@ class Sizes:
     repacked_batches: range = range(0)
     # The fewest decode steps that repay the repacking.
     repack_from_tokens: int = 16
+    # A smaller matrix stays in the processor's cache, and is not repacked.
+    repack_from_elements: int = 1 << 17
 
 
 SIZES = {

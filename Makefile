@@ -1,0 +1,52 @@
+# Every target installs what it needs into .venv first.
+PYTHON ?= python3
+VENV ?= .venv
+# The release that the tests and the published figures use. TORCH=torch takes the newest.
+TORCH ?= torch==2.13.0
+BIN := $(VENV)/bin
+
+.PHONY: help demo test test-slurm soak lint format docs bench bench-gpu
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-11s %s\n", $$1, $$2}' Makefile
+
+demo: $(VENV)/.installed ## PPO on 4 CPU ranks, offline, with the built-in tiny model
+	$(BIN)/python -m toolkit.launch --config-name demo
+
+test: $(VENV)/.installed-dev ## The tests that need no Slurm; those marked gpu run where there is one
+	$(BIN)/python -m pytest $(ARGS)
+
+test-slurm: $(VENV)/.installed-dev ## The tests on a real Slurm cluster, started on this machine
+	$(BIN)/python -m pytest -m slurm $(ARGS)
+
+soak: $(VENV)/.installed-dev ## The long tests: random kills, power cuts, real models
+	$(BIN)/python -m pytest -m soak $(ARGS)
+
+lint: $(VENV)/.installed-dev ## ruff, mypy, and the direction of imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.installed-dev ## Format the code
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+docs: $(VENV)/.installed ## Write docs/configuration.md from the schema
+	$(BIN)/python -m toolkit.reference > docs/configuration.md
+
+bench: $(VENV)/.installed-dev ## Speed on CPU, beside TRL and beside bare matmuls
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+bench-gpu: $(VENV)/.installed-dev ## The same on GPUs, with FLOP utilisation and decoding's bandwidth
+	$(BIN)/python -m benchmarks.speed --device cuda $(ARGS)
+
+$(VENV)/.installed: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet '$(TORCH)'
+	$(BIN)/python -m pip install --quiet --editable '.[local]'
+	touch $@
+
+$(VENV)/.installed-dev: $(VENV)/.installed
+	$(BIN)/python -m pip install --quiet --editable '.[local,dev]'
+	touch $@

@@ -1,0 +1,99 @@
+"""What an algorithm's functions take and return. They never see ranks, padding or prompts."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from conf.errors import InputError, suggestion
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    """Some samples. A key has a number for each sample, or for each response token, end to end.
+
+    A `function` call gets the whole step, row after row. A model's call gets any few samples,
+    though pairs stay together, chosen first; so its function must treat each on its own.
+    """
+
+    keys: Mapping[str, Tensor]
+    # Response tokens, by sample.
+    lengths: Tensor
+    samples_per_row: int = 1
+    # The algorithm's YAML, and `kl_coef`.
+    options: Mapping[str, Any] = field(default_factory=dict)
+    # Plain data that `function` calls may change. It passes from step to step, and is saved.
+    state: dict[str, Any] = field(default_factory=dict)
+
+    def __getitem__(self, key: str) -> Tensor:
+        if key not in self.keys:
+            raise InputError(f"List {key} under the call's `reads`.{suggestion(key, self.keys)}")
+        return self.keys[key]
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @property
+    def last_tokens(self) -> Tensor:
+        """The index of each sample's last token."""
+        return self.lengths.cumsum(0) - 1
+
+    def per_token(self, by_sample: Tensor) -> Tensor:
+        return by_sample.repeat_interleave(self.lengths)
+
+    def sum(self, by_token: Tensor) -> Tensor:
+        """Over each sample's tokens."""
+        return self.pad(by_token).sum(1)
+
+    def mean(self, by_token: Tensor) -> Tensor:
+        return self.sum(by_token) / self.lengths
+
+    def by_row(self, by_sample: Tensor) -> Tensor:
+        """As [rows, samples_per_row]: for a `function` call, or for pairs."""
+        return by_sample.view(-1, self.samples_per_row)
+
+    def pad(self, by_token: Tensor) -> Tensor:
+        """As [samples, longest], with zeros after each end."""
+        real = self._real()
+        return by_token.new_zeros(real.shape).masked_scatter(real, by_token)
+
+    def unpad(self, padded: Tensor) -> Tensor:
+        return padded[self._real()]
+
+    def _real(self) -> Tensor:
+        steps = torch.arange(int(self.lengths.max()), device=self.lengths.device)
+        return steps < self.lengths[:, None]
+
+
+class Output:
+    """What a model says about a batch, in fp32. In training it carries gradients."""
+
+    # A language model's, by token. RL algorithms get them at `generation.temperature`.
+    logprobs: Tensor
+    entropy: Tensor
+    # A critic's or a reward model's: before each token, and after each sample's last.
+    values: Tensor
+    score: Tensor
+
+    def __init__(self, **outputs: Tensor | None) -> None:
+        vars(self).update({name: value for name, value in outputs.items() if value is not None})
+
+    def __getattr__(self, name: str) -> Tensor:
+        raise AttributeError(f"This model has no output {name}, only {', '.join(vars(self))}.")
+
+
+class Mean:
+    """A mean over the whole minibatch, of which this batch gives its part.
+
+    Sums and counts are added up over micro-batches and ranks before they are divided, so the
+    plan cannot change a loss or a metric.
+    """
+
+    def __init__(self, values: Tensor, where: Tensor | None = None) -> None:
+        counted = torch.ones_like(values, dtype=torch.bool) if where is None else where.bool()
+        if counted.shape != values.shape:
+            raise ValueError(f"Mean got {values.numel()} values, and a mask of {counted.numel()}.")
+        self.total = torch.where(counted, values.float(), 0).sum()
+        self.count = counted.sum()

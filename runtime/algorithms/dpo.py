@@ -1,0 +1,17 @@
+"""DPO (Rafailov et al., 2023)."""
+
+from torch.nn.functional import logsigmoid
+
+from runtime.algorithms.batch import Batch, Mean, Output
+
+
+def loss(batch: Batch, output: Output) -> dict[str, Mean]:
+    gain = batch.sum((output.logprobs - batch["ref_logprobs"]) * batch["response_mask"])
+    chosen, rejected = batch.by_row(batch.options["beta"] * gain).unbind(1)
+    margin, doubt = chosen - rejected, batch.options["label_smoothing"]
+    return {
+        "loss": Mean(-(1 - doubt) * logsigmoid(margin) - doubt * logsigmoid(-margin)),
+        "accuracy": Mean(margin > 0),
+        "margin": Mean(margin),
+        "entropy": Mean(output.entropy, batch["response_mask"]),
+    }

@@ -1,0 +1,46 @@
+"""GRPO (Shao et al., 2024): each answer is compared with the others to its prompt."""
+
+import torch
+from torch import Tensor
+
+from runtime.algorithms.batch import Batch, Mean, Output
+from runtime.algorithms.maths import clipped_policy_loss, kl_estimate
+
+
+def advantages(batch: Batch) -> dict[str, Tensor]:
+    # In fp64 equal rewards leave no rounding error for the division to blow up.
+    reward = batch.by_row(batch["reward"]).double()
+    scored = reward.isfinite()
+    count = scored.sum(1, keepdim=True)
+    others = (count - 1).clamp(min=1)
+    centred = torch.where(scored, reward - reward.nanmean(1, keepdim=True), 0)
+    spread = (centred.square().sum(1, keepdim=True) / others).sqrt()
+    if batch.options["baseline"] == "leave_one_out":
+        centred = centred * count / others
+    if batch.options["scale_by_std"]:
+        centred = centred / (spread + 1e-4)
+    return {"advantages": centred.flatten().float(), "scored": scored.flatten()}
+
+
+def loss(batch: Batch, output: Output) -> dict[str, Mean]:
+    options, counted = batch.options, batch.per_token(batch["scored"])
+    by_token, clipped = clipped_policy_loss(
+        output.logprobs,
+        batch["old_logprobs"],
+        batch.per_token(batch["advantages"]),
+        options["clip"],
+        options["clip_high"],
+    )
+    kl = kl_estimate(output.logprobs, batch["ref_logprobs"])
+    if options["weight_kl"]:
+        kl = kl * (output.logprobs - batch["old_logprobs"]).exp()
+    if options["kl_coef"]:
+        by_token = by_token + options["kl_coef"] * kl
+    over_tokens = options["average"] == "token"
+    terms, where = (by_token, counted) if over_tokens else (batch.mean(by_token), batch["scored"])
+    return {
+        "loss": Mean(terms, where),
+        "kl": Mean(kl, counted),
+        "entropy": Mean(output.entropy),
+        "clip_share": Mean(clipped, counted),
+    }

@@ -1,0 +1,19 @@
+"""Finds an algorithm's functions, in the toolkit or in a user's file."""
+
+import sys
+from importlib import import_module
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from types import ModuleType
+
+
+def load_module(name: str) -> ModuleType:
+    if not name.endswith(".py"):
+        return import_module(name)
+    spec = spec_from_file_location(f"user_algorithm_{Path(name).stem}", name)
+    assert spec and spec.loader
+    # Last, so that the file finds its neighbours and they hide nothing of ours.
+    sys.path.append(str(Path(name).parent))
+    module = sys.modules[spec.name] = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

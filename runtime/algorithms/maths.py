@@ -1,0 +1,34 @@
+"""Formulas that several algorithms share."""
+
+import torch
+from torch import Tensor
+
+
+def whiten(values: Tensor, where: Tensor | None = None) -> Tensor:
+    """Zero mean and unit spread over the entries `where`; zero elsewhere."""
+    counted = torch.ones_like(values, dtype=torch.bool) if where is None else where.bool()
+    count = counted.sum().clamp(min=1)
+    # In fp64 equal values leave no rounding error for the division to blow up.
+    exact = torch.where(counted, values.double(), 0)
+    centred = torch.where(counted, exact - exact.sum() / count, 0)
+    return (centred * (centred.square().sum() / count + 1e-8).rsqrt()).to(values.dtype)
+
+
+def kl_estimate(logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:
+    """Schulman's k3, by token: unbiased, and never negative."""
+    gap = ref_logprobs - logprobs
+    return gap.expm1() - gap
+
+
+def clipped_policy_loss(
+    logprobs: Tensor,
+    old_logprobs: Tensor,
+    advantages: Tensor,
+    clip: float,
+    clip_high: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """PPO's loss by token, and where the clip binds."""
+    ratio = (logprobs - old_logprobs).exp()
+    bounded = ratio.clamp(1 - clip, 1 + (clip if clip_high is None else clip_high))
+    free, clipped = -advantages * ratio, -advantages * bounded
+    return torch.maximum(free, clipped), clipped > free

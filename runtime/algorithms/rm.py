@@ -1,0 +1,16 @@
+"""Reward modelling from pairs, by the Bradley-Terry model."""
+
+from torch.nn.functional import logsigmoid
+
+from runtime.algorithms.batch import Batch, Mean, Output
+
+
+def loss(batch: Batch, output: Output) -> dict[str, Mean]:
+    chosen, rejected = batch.by_row(output.score).unbind(1)
+    margin = chosen - rejected
+    drift = batch.options["center_coef"] * (chosen + rejected).square()
+    return {
+        "loss": Mean(drift - logsigmoid(margin)),
+        "accuracy": Mean(margin > 0),
+        "margin": Mean(margin),
+    }

@@ -1,0 +1,151 @@
+"""Turns the processes that MPI started into ranks, each with a device and a network."""
+
+import json
+import os
+import socket
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+
+from conf.errors import InputError
+from conf.schema import Config
+
+if TYPE_CHECKING:
+    from runtime.device import Device
+    from runtime.network import Network
+
+
+@dataclass(frozen=True, kw_only=True)
+class World:
+    rank: int
+    size: int
+    mpi: Any
+    device: "Device"
+    network: "Network"
+
+    def close(self) -> None:
+        import torch.distributed as dist
+
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+
+def open_mpi() -> Any:
+    import mpi4py
+
+    mpi4py.rc.thread_level = "funneled"
+    from mpi4py import MPI
+
+    return MPI.COMM_WORLD
+
+
+def leave() -> NoReturn:
+    """End a rank that is done, without the second that unloading torch takes."""
+    from mpi4py import MPI
+
+    MPI.Finalize()
+    sys.stdout.flush()
+    os._exit(0)
+
+
+def start(config: Config, mpi: Any = None) -> World:
+    """Call on every rank's main thread. `mpi` is the communicator; by default, all ranks."""
+    mpi = mpi or open_mpi()
+    rank, size = mpi.Get_rank(), mpi.Get_size()
+    if size != config.cluster.devices:
+        raise InputError(
+            f"MPI says that this is rank {rank} of {size}, and the job has "
+            f"{config.cluster.devices} devices. The launcher does not speak this MPI library's "
+            f"protocol: change cluster.mpi={config.cluster.mpi or 'null'} to a plugin that does "
+            "(pmi2 for MPICH, pmix for Open MPI; `srun --mpi=list` names those installed)."
+        )
+    host, cores = socket.gethostname(), _cores()
+    everyone = share(mpi, [host, cores])
+    neighbours = [n for n, (other, _) in enumerate(everyone) if other == host]
+    rivals = sum(not set(cores).isdisjoint(everyone[n][1]) for n in neighbours)
+    threads = config.cluster.threads or max(1, len(cores) // rivals)
+    if rivals * threads > len(cores):
+        with suppress(AttributeError, OSError):
+            # A rank that wakes then no longer preempts the one that it is waiting for.
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    one_node = len(neighbours) == size
+    address = "127.0.0.1" if one_node else everyone[0][0] + config.cluster.host_suffix
+    listener = _listen(one_node) if rank == 0 and size > 1 else None
+    port = share(mpi, listener and listener.getsockname()[1])[0]
+    _set_environment(config, threads, one_node)
+
+    from runtime.device import open_device
+    from runtime.network import Network
+
+    device = open_device(config, threads, neighbours.index(rank))
+    if size > 1:
+        _join(device, rank, size, address, port, listener)
+    network = Network(device, rank, size)
+    return World(rank=rank, size=size, mpi=mpi, device=device, network=network)
+
+
+def share(mpi: Any, value: Any) -> list[Any]:
+    """Every rank's value, which must be plain data."""
+    mine = np.frombuffer(json.dumps(value).encode(), np.uint8)
+    size, sizes = np.array([len(mine)]), np.empty(mpi.Get_size(), np.int64)
+    _sleep_through(mpi.Iallgather(size, sizes))
+    texts = np.empty(sizes.sum(), np.uint8)
+    _sleep_through(mpi.Iallgatherv(mine, [texts, sizes.tolist()]))
+    return [json.loads(text.tobytes()) for text in np.split(texts, sizes.cumsum()[:-1])]
+
+
+def _sleep_through(request: Any) -> None:
+    # MPI's own wait spins on a core that a slower rank needs.
+    while not request.Test():
+        time.sleep(0.001)
+
+
+def _cores() -> list[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def _listen(one_node: bool) -> socket.socket:
+    """The system picks the port, so two runs on a node never want the same."""
+    if not one_node and socket.has_dualstack_ipv6():
+        return socket.create_server(("", 0), family=socket.AF_INET6, dualstack_ipv6=True)
+    return socket.create_server(("127.0.0.1" if one_node else "", 0))
+
+
+def _set_environment(config: Config, threads: int, one_node: bool) -> None:
+    """What torch reads when it is imported or first used."""
+    os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(threads)
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    if one_node and "lo" in dict(socket.if_nameindex()).values():
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    if config.cluster.device == "cuda":
+        # Calls of very different sizes take turns with the same memory.
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+        # Registering a graph's buffers with NCCL does not go with expandable segments.
+        os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
+        if config.runtime.deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+
+
+def _join(
+    device: "Device", rank: int, size: int, address: str, port: int, listener: socket.socket | None
+) -> None:
+    import torch.distributed as dist
+
+    from runtime.network import PATIENCE
+
+    descriptor = listener.detach() if listener else None
+    store = dist.TCPStore(address, port, size, rank == 0, PATIENCE, master_listen_fd=descriptor)
+    dist.init_process_group(
+        device.backend,
+        store=store,
+        rank=rank,
+        world_size=size,
+        timeout=PATIENCE,
+        device_id=device.place if device.backend == "nccl" else None,
+    )

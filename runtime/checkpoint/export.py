@@ -1,0 +1,120 @@
+"""Turns a checkpoint into a folder that transformers loads. The ranks share out its files."""
+
+import json
+import shutil
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from runtime.checkpoint.tensor_file import write_tensors
+from runtime.model.sources import Source
+from search.plan.shape import Shape, read_json
+from search.plan.shards import Slice, shard
+
+_FILE_BYTES = 4e9
+# What a model's folder holds for inference, besides its weights and config.json.
+_COMPANIONS = (
+    "added_tokens.json",
+    "chat_template.*",
+    "additional_chat_templates/*.jinja",
+    "generation_config.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "tokenizer*",
+    "vocab.*",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Export:
+    shape: Shape
+    # The folder that the model started from, and the one to make.
+    origin: Path
+    target: Path
+    dtype: str
+    end_tokens: tuple[int, ...] = ()
+    # Where it exists, the chat template that the run used in place of the model's own.
+    template: Path | None = None
+
+    @property
+    def draft(self) -> Path:
+        return self.target.with_name(f".draft-{self.target.name}")
+
+    def write_weights(self, source: Source, rank: int, ranks: int) -> None:
+        for name, pieces in list(self._files.items())[rank::ranks]:
+            shapes = {p.name: p.shape[::-1] if p.transposed else p.shape for p in pieces}
+            tensors = (_as_stored(source, piece) for piece in pieces)
+            write_tensors(self.draft / name, shapes, getattr(torch, self.dtype), tensors)
+
+    def publish(self) -> None:
+        """On one rank, once all have written."""
+        for path in (path for pattern in _COMPANIONS for path in self.origin.glob(pattern)):
+            if path.is_file():
+                copy = self.draft / path.relative_to(self.origin)
+                copy.parent.mkdir(exist_ok=True)
+                shutil.copyfile(path, copy)
+        if self.template and self.template.exists():
+            shutil.copyfile(self.template, self.draft / self.template.name)
+        config = read_json(self.origin / "config.json")
+        config |= dict.fromkeys({"dtype", "torch_dtype"} & config.keys() or ["dtype"], self.dtype)
+        if self.shape.scores and "Classification" not in str(config.get("architectures")):
+            config |= self._as_classifier(config)
+        _write_json(self.draft / "config.json", config)
+        if len(self._files) > 1:
+            places = {piece.name: name for name, pieces in self._files.items() for piece in pieces}
+            total = sum(map(self._bytes, shard(self.shape)))
+            index = {"metadata": {"total_size": total}, "weight_map": places}
+            _write_json(self.draft / "model.safetensors.index.json", index)
+        replaced = self.target.with_name(f".draft-old-{self.target.name}")
+        if self.target.exists():
+            self.target.rename(replaced)
+        self.draft.rename(self.target)
+        shutil.rmtree(replaced, ignore_errors=True)
+
+    @cached_property
+    def _files(self) -> dict[str, list[Slice]]:
+        groups: list[list[Slice]] = [[]]
+        for piece in shard(self.shape):
+            if groups[-1] and sum(map(self._bytes, [*groups[-1], piece])) > _FILE_BYTES:
+                groups.append([])
+            groups[-1].append(piece)
+        if len(groups) == 1:
+            return {"model.safetensors": groups[0]}
+        return {f"model-{n:05}-of-{len(groups):05}.safetensors": g for n, g in enumerate(groups, 1)}
+
+    def _bytes(self, piece: Slice) -> int:
+        return int(piece.size * getattr(torch, self.dtype).itemsize)
+
+    def _as_classifier(self, config: dict[str, Any]) -> dict[str, Any]:
+        changes: dict[str, Any] = {
+            "architectures": [f"{self.shape.family.capitalize()}ForSequenceClassification"],
+            "id2label": {"0": "LABEL_0"},
+            "label2id": {"LABEL_0": 0},
+        }
+        if config.get("pad_token_id") in (None, *self.end_tokens):
+            changes["pad_token_id"] = self._choose_pad_token()
+        return changes
+
+    def _choose_pad_token(self) -> int | None:
+        """transformers reads a score at the last token that is no pad. Ours is at the end token."""
+        path = self.draft / "tokenizer.json"
+        added = read_json(path).get("added_tokens", []) if path.exists() else []
+        spare = [each for each in added if each["special"] and each["id"] not in self.end_tokens]
+        pad = max(spare, key=lambda each: "pad" in each["content"].lower(), default=None)
+        for name in ("tokenizer_config.json", "special_tokens_map.json"):
+            if pad and (path := self.draft / name).exists():
+                _write_json(path, read_json(path) | {"pad_token": pad["content"]})
+        return pad["id"] if pad else None
+
+
+def _as_stored(source: Source, piece: Slice) -> Tensor:
+    tensor = source.read(piece, piece.start, piece.stop).view(piece.shape)
+    return tensor.t() if piece.transposed else tensor
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

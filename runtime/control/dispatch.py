@@ -1,0 +1,106 @@
+"""Issues tasks by the schedule's rule, and follows them until all their ranks have answered."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any, NamedTuple
+
+from runtime.control.post import Message, Post
+from search.plan.schedule import Lane
+
+
+class Answer(NamedTuple):
+    reply: dict[str, Any]
+    seconds: float
+    # By the master's clock.
+    received: float
+
+
+@dataclass(eq=False, kw_only=True)
+class Task:
+    name: str
+    ranks: Sequence[int]
+    # It runs on the first, and occupies them all.
+    lanes: Sequence[str]
+    job: str
+    # Asked for at the moment of issue.
+    arguments: Callable[[], dict[str, Any]]
+    then: Callable[["Task"], None] = lambda task: None
+    # What it is expected to take, for the watchdog; None if that cannot be known.
+    expected_seconds: float | None = None
+    number: int = field(default_factory=count().__next__)
+    waits: set[int] = field(default_factory=set)
+    issued: float | None = None
+    answers: dict[int, Answer] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.mask = sum(1 << rank for rank in self.ranks)
+        # A device's two lanes keep one order. Every other lane has its own.
+        self.queue = "device" if self.lanes[0] in (Lane.COMPUTE, Lane.LINK) else self.lanes[0]
+
+    @property
+    def done(self) -> bool:
+        return len(self.answers) == len(self.ranks)
+
+
+class Dispatcher:
+    def __init__(self, post: Post) -> None:
+        self._post = post
+        self._waiting: dict[int, Task] = {}
+        self.running: dict[int, Task] = {}
+        # By lane, a bit for each rank.
+        self._occupied: dict[str, int] = defaultdict(int)
+        self._changed = False
+
+    @property
+    def idle(self) -> bool:
+        return not (self._waiting or self.running)
+
+    def add(self, task: Task) -> Task:
+        self._waiting[task.number] = task
+        self._changed = True
+        return task
+
+    def withdraw(self, tasks: Sequence[Task]) -> None:
+        """Those that have not been issued never will be."""
+        for task in tasks:
+            self._waiting.pop(task.number, None)
+        self._changed = True
+
+    def issue(self) -> None:
+        """A task starts once all that it waits for has ended, its lanes are free on all its
+        ranks, and every earlier task on them has started."""
+        if not self._changed:
+            return
+        self._changed = False
+        held_back: dict[str, int] = defaultdict(int)
+        for task in list(self._waiting.values()):
+            if (
+                task.mask & held_back[task.queue]
+                or any(task.mask & self._occupied[lane] for lane in task.lanes)
+                or any(each in self._waiting or each in self.running for each in task.waits)
+            ):
+                held_back[task.queue] |= task.mask
+            else:
+                self._start(task)
+        self._post.flush()
+
+    def answered(self, message: Message) -> None:
+        task, body = self.running[message.body["task"]], message.body
+        task.answers[message.source] = Answer(body["reply"], body["seconds"], time.monotonic())
+        for lane in task.lanes:
+            self._occupied[lane] &= ~(1 << message.source)
+        self._changed = True
+        if task.done:
+            del self.running[task.number]
+            task.then(task)
+
+    def _start(self, task: Task) -> None:
+        self.running[task.number] = self._waiting.pop(task.number)
+        task.issued = time.monotonic()
+        for lane in task.lanes:
+            self._occupied[lane] |= task.mask
+        body = {"task": task.number, "lane": task.lanes[0], "job": task.job}
+        self._post.send(task.ranks, "task", {**body, "arguments": task.arguments()})

@@ -1,0 +1,50 @@
+"""The last steps' actions on each device, in the Chrome trace format that Perfetto opens."""
+
+import json
+import time
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+from conf.files import FORMAT, write_atomically
+from runtime.control.turn import Turn
+from search.plan.schedule import Lane
+
+_STEPS_KEPT = 20
+_LANES = list(Lane)
+
+
+class Trace:
+    def __init__(self, path: Path) -> None:
+        self._path, self._origin = path, time.monotonic()
+        self._turns: deque[list[dict[str, Any]]] = deque(maxlen=_STEPS_KEPT)
+
+    def add(self, turn: Turn) -> None:
+        """A rank measures how long it took; the master's clock says when that ended."""
+        events = [
+            {
+                "name": action.name,
+                "cat": action.verb,
+                "ph": "X",
+                "pid": rank,
+                "tid": _LANES.index(action.lanes[0]),
+                "ts": round((answer.received - answer.seconds - self._origin) * 1e6),
+                "dur": round(answer.seconds * 1e6),
+                "args": {"step": turn.step, "lane": action.lanes[0]},
+            }
+            for task, action in turn.tasks.items()
+            for rank, answer in task.answers.items()
+        ]
+        self._turns.append(events)
+
+    def write(self) -> None:
+        if not (events := [event for turn in self._turns for event in turn]):
+            return
+        threads = sorted({(event["pid"], event["tid"]) for event in events})
+        names = [_name("process_name", pid, 0, f"device {pid}") for pid in dict(threads)]
+        names += [_name("thread_name", pid, tid, _LANES[tid]) for pid, tid in threads]
+        write_atomically(self._path, json.dumps({"traceEvents": names + events, "format": FORMAT}))
+
+
+def _name(what: str, pid: int, tid: int, name: str) -> dict[str, Any]:
+    return {"name": what, "ph": "M", "pid": pid, "tid": tid, "args": {"name": name}}

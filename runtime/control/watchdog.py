@@ -1,0 +1,97 @@
+"""Finds a rank that has gone silent, and a task that takes far longer than predicted."""
+
+import faulthandler
+import sys
+import time
+from contextlib import suppress
+
+from runtime.control.dispatch import Dispatcher, Task
+from runtime.control.post import MASTER, Post
+from runtime.folder import Failure
+from runtime.run import Run
+
+# Watches the master.
+_DEPUTY = 1
+_SECONDS_FOR_STACKS = 1.0
+
+
+class HangError(Exception):
+    def __init__(self, rank: int, message: str) -> None:
+        super().__init__(message)
+        self.failure = Failure(kind="hang", rank=rank, message=message)
+
+
+class Watchdog:
+    """On every rank's main thread. Only the master has a `dispatcher`."""
+
+    def __init__(self, run: Run, post: Post, dispatcher: Dispatcher | None) -> None:
+        self._settings, self._post, self._dispatcher = run.config.watchdog, post, dispatcher
+        self._heartbeat_file = run.folder.heartbeat
+        self._interval = min(5.0, self._settings.silent_seconds / 4)
+        others = range(1, post.size)
+        self._listeners = others[:_DEPUTY] if post.rank == MASTER else [MASTER]
+        watched = others if post.rank == MASTER else [MASTER] if post.rank == _DEPUTY else []
+        self._heard = dict.fromkeys(watched, time.monotonic())
+        self._last_beat = -self._interval
+        # What a task has taken before counts beside its prediction.
+        self._longest: dict[str, float] = {}
+        self._seen: list[Task] = []
+
+    def hear(self, rank: int) -> None:
+        if rank in self._heard:
+            self._heard[rank] = time.monotonic()
+
+    def tick(self) -> None:
+        now = time.monotonic()
+        if (gap := now - self._last_beat) < self._interval:
+            return
+        if gap > 2 * self._interval:  # This rank was held up, and perhaps all were.
+            self._heard = dict.fromkeys(self._heard, now)
+        self._last_beat = now
+        self._post.send(self._listeners, "beat")
+        # Fires from a thread of its own if this one stops coming by.
+        faulthandler.dump_traceback_later(
+            self._settings.silent_seconds * 0.75, file=sys.__stderr__ or 2
+        )
+        for rank, heard in self._heard.items():
+            if now - heard > self._settings.silent_seconds:
+                raise HangError(rank, f"Rank {rank} has sent no heartbeat for {now - heard:.0f} s.")
+        if self._dispatcher:
+            with suppress(OSError):
+                self._heartbeat_file.touch()
+            self._check_tasks(list(self._dispatcher.running.values()), now)
+
+    def close(self) -> None:
+        faulthandler.cancel_dump_traceback_later()
+
+    def _check_tasks(self, running: list[Task], now: float) -> None:
+        for task in (task for task in self._seen if task.done):
+            taken = max(answer.seconds for answer in task.answers.values())
+            self._longest[task.name] = max(taken, self._longest.get(task.name, 0))
+        self._seen = running
+        for task in running:
+            if task.expected_seconds is None or task.issued is None:
+                continue
+            expected = max(task.expected_seconds, self._longest.get(task.name, 0))
+            limit = max(self._settings.least_seconds, self._settings.slow_factor * expected)
+            if now - task.issued > limit:
+                stuck = [rank for rank in task.ranks if rank not in task.answers]
+                self._collect_stacks(stuck)
+                raise HangError(
+                    stuck[0],
+                    f"{task.name} has run for {now - task.issued:.0f} s, and {expected:.3g} s were "
+                    f"expected. It has not ended on ranks {stuck}, whose stacks are in the log. "
+                    "If it is only slow, raise watchdog.least_seconds.",
+                )
+
+    def _collect_stacks(self, ranks: list[int]) -> None:
+        self._post.send(set(ranks) - {MASTER}, "stack")
+        self._post.flush()
+        if MASTER in ranks:
+            log_stack(MASTER)
+        time.sleep(_SECONDS_FOR_STACKS)
+
+
+def log_stack(rank: int) -> None:
+    print(f"rank {rank} is at:", file=sys.stderr, flush=True)
+    faulthandler.dump_traceback(sys.__stderr__ or 2)

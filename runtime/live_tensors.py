@@ -1,0 +1,65 @@
+"""Counts the bytes of live tensors on a CPU rank, as CUDA's allocator does on a GPU."""
+
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+class LiveTensors:
+    def __init__(self, limit: float | None = None) -> None:
+        self._limit = limit
+        self._bytes = self._peak = 0
+        # Reentrant, because a tensor may be freed at any point.
+        self._lock = threading.RLock()
+
+    def watching(self) -> TorchDispatchMode:
+        """Counts what the current thread allocates."""
+        return _Watcher(self)
+
+    def take_peak(self) -> int:
+        with self._lock:
+            peak, self._peak = self._peak, self._bytes
+        return peak
+
+    def add(self, owner: object, size: int) -> None:
+        weakref.finalize(owner, self._change, -size)
+        self._change(size)
+        if self._limit and self._bytes > self._limit:
+            raise torch.OutOfMemoryError("Live tensors exceed cluster.device_memory_gb.")
+
+    def _change(self, size: int) -> None:
+        with self._lock:
+            self._bytes += size
+            self._peak = max(self._peak, self._bytes)
+
+
+class _Watcher(TorchDispatchMode):
+    def __init__(self, live: LiveTensors) -> None:
+        super().__init__()
+        self._live = live
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        known = {id(_owner(each)) for each in _tensors([args, list((kwargs or {}).values())])}
+        for tensor in _tensors([result]):
+            owner = _owner(tensor)
+            if id(owner) not in known and not tensor.is_meta:
+                known.add(id(owner))
+                self._live.add(owner, tensor.numel() * 4 if tensor.is_mkldnn else owner.nbytes())
+        return result
+
+
+def _owner(tensor: torch.Tensor) -> Any:
+    return tensor if tensor.is_mkldnn else tensor.untyped_storage()
+
+
+def _tensors(values: Any) -> Iterator[torch.Tensor]:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _tensors(value)

@@ -1,0 +1,55 @@
+"""One rank of a training job: `python -P -m runtime.main RUN_DIR`, under mpiexec or srun."""
+
+import faulthandler
+import os
+import signal
+import socket
+import sys
+from pathlib import Path
+from threading import Event
+from typing import Any
+
+from conf.schema import Config
+from runtime import bootstrap
+from runtime.control.failure import give_up
+from runtime.control.loop import Loop
+from runtime.control.post import Post
+from runtime.folder import RunFolder
+from runtime.run import Run
+from runtime.worker.store import Store
+
+
+def serve(folder: RunFolder, mpi: Any, signalled: Event) -> None:
+    """Take part in the run until it has finished or stopped."""
+    config = Config.load(folder.config)
+    # Until the ranks can watch each other.
+    faulthandler.dump_traceback_later(config.watchdog.least_seconds + 600, exit=True)
+    world = bootstrap.start(config, mpi)
+    print(f"rank {world.rank}: pid {os.getpid()} on {socket.gethostname()}\n", end="", flush=True)
+    run, post = Run.open(folder, config), Post(world.mpi)
+
+    from runtime.worker.worker import Worker  # Loads torch, which the bootstrap has set up.
+
+    store = Store(post)
+    worker = Worker(run, world.network, store)
+    bootstrap.share(world.mpi, None)  # Silence counts from here.
+    Loop(run, post, store, worker, signalled).run()
+    bootstrap.share(world.mpi, None)
+    world.close()
+
+
+def main() -> None:
+    folder, signalled = RunFolder(Path(sys.argv[1])), Event()
+    for number in (signal.SIGTERM, signal.SIGUSR2, signal.SIGINT):
+        signal.signal(number, lambda *_: signalled.set())
+    faulthandler.enable()
+    mpi = bootstrap.open_mpi()
+    try:
+        serve(folder, mpi, signalled)
+    except BaseException as error:
+        give_up(folder, mpi.Get_rank(), error)
+    bootstrap.leave()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,66 @@
+"""Lays out a micro-batch as one row of tokens, with each prompt once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+# A prompt, and the answers to it.
+Row = tuple[np.ndarray, Sequence[np.ndarray]]
+
+
+class Segment(NamedTuple):
+    """Tokens that attend to a shared prefix, and causally to themselves."""
+
+    own: range
+    prefix: range = range(0)
+
+    @property
+    def keys(self) -> int:
+        return len(self.prefix) + len(self.own)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Pack:
+    tokens: np.ndarray
+    positions: np.ndarray
+    segments: list[Segment]
+    # For each answer, where its tokens are predicted from; for a score, then its last token.
+    outputs: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+
+def pack(rows: Sequence[Row], *, scores: bool = False) -> Pack:
+    """An answer's last token predicts nothing, so only a model that `scores` is fed it."""
+    tokens: list[np.ndarray] = []
+    positions: list[np.ndarray] = []
+    segments: list[Segment] = []
+    outputs: list[np.ndarray] = [np.empty(0, np.int64)]
+    end = 0
+
+    def append(part: np.ndarray, position: int) -> range:
+        nonlocal end
+        tokens.append(part)
+        positions.append(np.arange(position, position + len(part)))
+        end += len(part)
+        return range(end - len(part), end)
+
+    for prompt, answers in rows:
+        prefix = append(prompt, 0)
+        spans = [append(answer if scores else answer[:-1], len(prompt)) for answer in answers]
+        for span in spans:
+            before = prefix[-1] if prefix else span.start
+            outputs.append(np.r_[before, span.start : span.stop])
+        if len(spans) == 1:
+            segments.append(Segment(range(prefix.start, end)))
+        else:
+            segments += [Segment(prefix), *(Segment(span, prefix) for span in spans)]
+    return Pack(
+        tokens=np.concatenate(tokens, dtype=np.int64),
+        positions=np.concatenate(positions),
+        segments=[segment for segment in segments if segment.own],
+        outputs=np.concatenate(outputs),
+    )

@@ -1,0 +1,57 @@
+"""One rank's layers. It is made of views, for one call, so it never keeps weights alive."""
+
+from torch import Tensor
+
+from runtime.model.attention import Attend, packed_attention
+from runtime.model.block import Block, Context
+from runtime.model.embedding import Embedding
+from runtime.model.head import Head
+from runtime.model.pack import Pack
+from runtime.model.parameters import Parameters
+from runtime.model.rope import rotation
+from runtime.model.weights import Weights
+from runtime.network import Mesh
+from search.plan.shards import stage_layers
+
+
+class Stage:
+    # On the first stage, and on the last.
+    embedding: Embedding
+    head: Head
+
+    def __init__(self, weights: Weights, mesh: Mesh, gradients: Tensor | None = None) -> None:
+        self.weights, self.shape, self.mesh, self.device = weights, weights.shape, mesh, mesh.device
+        parameters = Parameters(weights, gradients)
+        self.layers = stage_layers(self.shape, mesh.layout.pp, mesh.stage)
+        self.blocks = [Block(parameters, mesh, layer) for layer in self.layers]
+        if mesh.first:
+            self.embedding = Embedding(parameters, mesh)
+        if mesh.last:
+            self.head = Head(parameters, mesh)
+
+    def context(self, positions: Tensor, attend: Attend) -> Context:
+        return Context(*rotation(self.shape, positions, self.device.dtype), attend)
+
+    def context_of(self, pack: Pack) -> Context:
+        attend = packed_attention(self.shape, pack.segments, self.device)
+        return self.context(self.device.tensor(pack.positions), attend)
+
+    def activations(self, tokens: int) -> Tensor:
+        """Room for what a neighbouring stage sends."""
+        return self.device.empty(tokens, self.shape.hidden)
+
+    def receive(self, pack: Pack) -> Tensor:
+        """The input of this stage's first block."""
+        if self.mesh.first:
+            return self.embedding(self.device.tensor(pack.tokens))
+        hidden = self.activations(len(pack))
+        self.mesh.network.exchange(receives=[(hidden, self.mesh.previous)])
+        return hidden
+
+    def send(self, hidden: Tensor) -> None:
+        self.mesh.network.exchange(sends=[(hidden, self.mesh.next)])
+
+    def repack(self) -> None:
+        linears = [linear for block in self.blocks for linear in block.linears]
+        for linear in [*linears, *([self.head.linear] if self.mesh.last else [])]:
+            linear.repack(self.device)

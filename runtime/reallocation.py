@@ -1,0 +1,50 @@
+"""Fills a copy of a model in one layout from its home in another."""
+
+from collections.abc import Sequence
+from itertools import zip_longest
+
+from runtime.model.weights import Weights
+from runtime.network import Network, Transfer
+from search.plan.routes import Route
+
+
+class Reallocation:
+    """One rank's routes. Slices go straight from buffer to buffer, so nothing is staged."""
+
+    def __init__(self, buckets: Sequence[Sequence[Route]], rank: int) -> None:
+        self._rank = rank
+        mine = [
+            [route for route in each if rank in (route.source, route.target)] for each in buckets
+        ]
+        self._local = [route for each in mine for route in each if route.source == route.target]
+        direct = [[r for r in each if not r.relayed and r.source != r.target] for each in mine]
+        relayed = [[route for route in each if route.relayed] for each in mine]
+        # One bucket spreads inside a node while the next crosses into it.
+        pairs = zip_longest(direct, [[], *relayed], fillvalue=[])
+        self._batches = [entering + spreading for entering, spreading in pairs]
+
+    @property
+    def peers(self) -> set[int]:
+        return {end for each in self._batches for r in each for end in (r.source, r.target)}
+
+    def run(self, network: Network, home: Weights | None, copy: Weights | None) -> int:
+        """Returns the bytes that this rank received from others."""
+        received = 0
+        for batch in self._batches:
+            sends: list[Transfer] = []
+            receives: list[Transfer] = []
+            for route in batch:
+                sending = route.source == self._rank
+                weights = home if sending and not route.relayed else copy
+                assert weights
+                interval = weights.interval(route.name, route.start, route.stop)
+                if sending:
+                    sends.append((interval, route.target))
+                else:
+                    receives.append((interval, route.source))
+                    received += interval.nbytes
+            network.exchange(sends, receives)
+        for name, start, stop, *_ in self._local:
+            assert home and copy
+            copy.interval(name, start, stop).copy_(home.interval(name, start, stop))
+        return received

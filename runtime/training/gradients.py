@@ -1,0 +1,94 @@
+"""A rank's fp32 gradients, and their sums over the ranks that hold the same weights."""
+
+from collections import deque
+
+import torch
+from torch import Tensor
+
+from runtime.model.weights import REPLICATED, BucketKey, Weights
+from runtime.network import Mesh, Wait
+from search.plan.shards import EMBEDDING, share
+
+_BUCKETS_IN_FLIGHT = 2
+# Longer fp32 sums lose their small terms.
+_SUMMED_AT_ONCE = 4096
+
+
+class Gradients:
+    """Once reduced, each dp replica has the whole gradient for its own part of every bucket."""
+
+    def __init__(self, weights: Weights, mesh: Mesh) -> None:
+        self._weights, self._arrangement, self._mesh = weights, weights.arrangement, mesh
+        self.flat = mesh.device.empty(self._arrangement.size, dtype=torch.float32)
+        self._unreduced: deque[BucketKey] = deque()
+        self._waits: deque[Wait] = deque()
+
+    def reset(self) -> None:
+        self.flat.zero_()
+        # The order in which the backward pass completes them.
+        backwards = reversed(self._arrangement.buckets)
+        self._unreduced = deque(sorted(backwards, key=lambda key: key == REPLICATED))
+
+    def reduce_through(self, layer: int) -> None:
+        """Start on this layer and all above it, while the backward pass goes on below."""
+        while layer in self._unreduced:
+            self._reduce(self._unreduced.popleft())
+
+    def finish(self) -> None:
+        while self._unreduced:
+            self._reduce(self._unreduced.popleft())
+        while self._waits:
+            self._waits.popleft()()
+        self._sum_tied_embedding()
+
+    def sum_of_squares(self) -> Tensor:
+        """This rank's share of the squared norm, in fp64. Each weight counts on one rank."""
+        primary = self._weights.primary()
+        spans: list[slice] = []
+        for overlap in self._arrangement.overlaps(self._mesh.replica):
+            if overlap.piece.name in primary:
+                joins = spans and spans[-1].stop == overlap.whole.start
+                spans.append(
+                    slice((spans.pop() if joins else overlap.whole).start, overlap.whole.stop)
+                )
+        norms = [self.flat.new_zeros(1)]
+        for span in spans:
+            values = self.flat[span]
+            even = len(values) - len(values) % _SUMMED_AT_ONCE
+            norms += [values[:even].view(-1, _SUMMED_AT_ONCE).norm(dim=1), values[even:]]
+        return torch.cat(norms).double().square().sum()
+
+    def _reduce(self, key: BucketKey) -> None:
+        if self._mesh.tp.size > 1:
+            self._sum_over_tp(key)
+        bucket = self.flat[self._arrangement.buckets[key]]
+        self._waits.append(self._mesh.dp.start_reduce_scatter(bucket))
+        if len(self._waits) >= _BUCKETS_IN_FLIGHT:
+            self._waits.popleft()()
+
+    def _sum_over_tp(self, key: BucketKey) -> None:
+        """Weights that several parts hold, and that each applies to its own query heads."""
+        shape, tp = self._weights.shape, self._mesh.tp
+        names = [piece.name for piece in self._arrangement.members[key]]
+        if key == REPLICATED:
+            slots, slot, marks = 1, 0, (".q_norm.", ".k_norm.")
+        elif tp.size > shape.kv_heads:
+            slot = share(shape, tp.size, tp.index).kv_heads.start
+            slots, marks = shape.kv_heads, (".k_proj.", ".v_proj.")
+        else:
+            return
+        shared = [name for name in names if any(mark in name for mark in marks)]
+        if views := [self._arrangement.view(self.flat, name).view(-1) for name in shared]:
+            sums = self.flat.new_zeros(slots, sum(map(len, views)))
+            torch.cat(views, out=sums[slot])
+            parts = tp.all_reduce(sums)[slot].split([len(view) for view in views])
+            for view, part in zip(views, parts, strict=True):
+                view.copy_(part)
+
+    def _sum_tied_embedding(self) -> None:
+        mesh, bucket = self._mesh, self._arrangement.buckets.get(EMBEDDING)
+        if bucket and self._weights.shape.tied and mesh.layout.pp > 1:
+            own = mesh.dp.own(self.flat[bucket])
+            theirs, twin = torch.empty_like(own), mesh.previous if mesh.first else mesh.next
+            mesh.network.exchange([(own, twin)], [(theirs, twin)])
+            own += theirs

@@ -1,0 +1,85 @@
+"""Fused AdamW, with its state divided among the dp replicas."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from conf.training_keys import Train
+from runtime.model.weights import REPLICATED, Buffer, Weights
+from runtime.network import Mesh
+from search.plan.shards import Slice
+
+WEIGHT, MOMENTS = "weight", ("exp_avg", "exp_avg_sq")
+
+
+class Interval(NamedTuple):
+    """A view of what a checkpoint stores about part of a parameter."""
+
+    kind: str
+    piece: Slice
+    start: int
+    values: Tensor
+
+
+class Optimizer:
+    """Where the weights are not fp32, it also holds their fp32 master copy."""
+
+    def __init__(self, weights: Weights, mesh: Mesh, settings: Train) -> None:
+        self._weights, self._mesh, self._settings = weights, mesh, settings
+        self.has_masters = mesh.device.dtype != torch.float32
+        size = weights.arrangement.size // mesh.layout.dp
+        self.state = Buffer(mesh.device, len(MOMENTS) + self.has_masters, size, dtype=torch.float32)
+        self.state.tensor.zero_()
+        self.updates = 0
+
+    def intervals(self) -> Iterator[Interval]:
+        for piece, start, whole, own in self._weights.arrangement.overlaps(self._mesh.replica):
+            state = self.state.tensor[:, own]
+            yield Interval(
+                WEIGHT, piece, start, state[2] if self.has_masters else self._weights.flat[whole]
+            )
+            for kind, values in zip(MOMENTS, state, strict=False):
+                yield Interval(kind, piece, start, values)
+
+    def update(self, gradients: Tensor, scale: float, rate: float) -> None:
+        """Apply `gradients * scale`, and give every replica the new weights."""
+        self.updates += 1
+        dp, flat, settings = self._mesh.dp, self._weights.flat, self._settings
+        step, divisor = (gradients.new_full((), value) for value in (self.updates, 1 / scale))
+        waits = []
+        for key, bucket in self._weights.arrangement.buckets.items():
+            state = self.state.tensor[:, bucket.start // dp.size : bucket.stop // dp.size]
+            weights = dp.own(flat[bucket])
+            # The kernel of torch.optim.AdamW(fused=True), which takes seconds to import.
+            torch._fused_adamw_(
+                [state[2] if self.has_masters else weights],
+                [dp.own(gradients[bucket])],
+                [state[0]],
+                [state[1]],
+                [],
+                [step],
+                lr=rate,
+                beta1=settings.beta1,
+                beta2=settings.beta2,
+                weight_decay=0.0 if key == REPLICATED else settings.weight_decay,
+                eps=settings.eps,
+                amsgrad=False,
+                maximize=False,
+                grad_scale=divisor,
+            )
+            if self.has_masters:
+                weights.copy_(state[2])
+            waits.append(dp.start_spread(flat[bucket]))
+        for wait in waits:
+            wait()
+
+
+def learning_rate(settings: Train, peak: float, step: int) -> float:
+    if step <= settings.warmup_steps:
+        return peak * step / settings.warmup_steps
+    progress = (step - 1 - settings.warmup_steps) / (settings.steps - settings.warmup_steps)
+    left = {"constant": 1, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return peak * (1 - (1 - settings.final_lr_share) * (1 - left[settings.schedule]))

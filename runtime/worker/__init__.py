@@ -1,0 +1,1 @@
+"""What a rank does when the master tells it to."""

@@ -1,0 +1,114 @@
+"""The calls that need no device. They see a whole step, on one rank's CPU."""
+
+import json
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+
+import numpy as np
+
+from conf.errors import InputError
+from runtime.control.orders import Outcome
+from runtime.data.text import Text
+from runtime.rewards.pool import RewardPool
+from runtime.rewards.retokenize import Retokenizer
+from runtime.run import Run
+from runtime.samples import Results, Samples
+from runtime.worker.feed import Feed
+from runtime.worker.store import Columns
+from search.plan.graph import RESPONSE, Kind
+
+_SAMPLES_SHOWN = 64
+
+
+class HostCalls:
+    def __init__(self, run: Run, module: ModuleType) -> None:
+        self._run, self._module = run, module
+        kinds = {call.kind for call in run.graph.calls.values()}
+        self._pool = RewardPool(run.config, run.inputs) if Kind.SCORE in kinds else None
+        self._retokenizer = (
+            Retokenizer(run.config, run.inputs) if Kind.RETOKENIZE in kinds else None
+        )
+
+    def perform(self, feed: Feed) -> tuple[Columns, Outcome]:
+        handlers = {
+            Kind.FUNCTION: self._function,
+            Kind.RETOKENIZE: self._retokenize,
+            Kind.SCORE: self._score,
+            Kind.REWARD: self._reward,
+        }
+        outcome = Outcome(samples=list(feed.everything))
+        return handlers[feed.call.kind](feed, feed.samples(feed.everything), outcome), outcome
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.close()
+
+    def _function(self, feed: Feed, samples: Samples, outcome: Outcome) -> Columns:
+        call, results = feed.call, Results(feed.call)
+        batch = replace(samples.batch(feed.everything), state=feed.order.state)
+        returned = getattr(self._module, call.fn or "")(batch)
+        results.add(feed.everything, samples.lengths(feed.everything), returned)
+        try:
+            outcome.state = json.loads(json.dumps(batch.state))
+        except (TypeError, ValueError) as error:
+            raise InputError(f"{call.name}: batch.state must be plain data. {error}.") from None
+        outcome.means = results.metrics()
+        return results.columns()
+
+    def _retokenize(self, feed: Feed, samples: Samples, outcome: Outcome) -> Columns:
+        assert self._retokenizer
+        texts = self._retokenizer.tokens(feed.folder, feed.data_rows(), _responses(samples))
+        outcome.lengths = [len(tokens) for tokens in texts]
+        return {key: dict(enumerate(texts)) for key in feed.call.writes}
+
+    def _score(self, feed: Feed, samples: Samples, outcome: Outcome) -> Columns:
+        assert self._pool
+        scores, means = self._pool.score(feed.folder, feed.data_rows(), _responses(samples))
+        if feed.call.response == RESPONSE:
+            outcome.means = {name: (float(a), float(b)) for name, (a, b) in means.items()}
+        return {key: dict(enumerate(scores[:, None])) for key in feed.call.writes}
+
+    def _reward(self, feed: Feed, samples: Samples, outcome: Outcome) -> Columns:
+        """A sample with any invalid part has a reward of NaN, and algorithms leave it out."""
+        [key] = feed.call.writes
+        reward = np.zeros(len(feed.everything), np.float32)
+        for part in feed.call.reads:
+            weight = self._run.config.reward.model_weight if part.endswith(".model") else 1.0
+            reward += weight * np.concatenate(list(samples.columns[part].values()))
+        reward[~np.isfinite(reward)] = np.nan
+        valid, main = reward[~np.isnan(reward)], feed.call.response == RESPONSE
+        outcome.means["reward" if main else key] = (float(valid.sum(dtype=float)), len(valid))
+        if main:
+            outcome.totals["invalid_rewards"] = len(reward) - len(valid)
+            outcome.means["no_spread_share"] = _without_spread(reward, feed.call.samples_per_row)
+            if not feed.order.evaluating:
+                outcome.shown = _shown(feed, _responses(samples), reward)
+        return {key: dict(enumerate(reward[:, None]))}
+
+
+def _responses(samples: Samples) -> list[np.ndarray]:
+    return list(samples.columns[samples.call.response].values())
+
+
+def _without_spread(reward: np.ndarray, per_row: int) -> tuple[float, float]:
+    """Groups whose valid rewards are all the same. With one sample a row, the step is a group."""
+    groups = reward.reshape(-1, per_row if per_row > 1 else len(reward))
+    varied = np.fmax.reduce(groups, 1) > np.fmin.reduce(groups, 1)
+    return (int((~varied).sum()), len(groups)) if groups.shape[1] > 1 else (0, 0)
+
+
+def _shown(feed: Feed, responses: list[np.ndarray], reward: np.ndarray) -> list[dict[str, object]]:
+    text = _text(feed.folder)
+    return [
+        {"prompt": text.prompt(row), "completion": text.completion(tokens), "reward": float(score)}
+        for row, tokens, score in zip(
+            feed.data_rows()[:_SAMPLES_SHOWN], responses, reward, strict=False
+        )
+    ]
+
+
+@cache
+def _text(folder: Path) -> Text:
+    return Text(folder)

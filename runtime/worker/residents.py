@@ -1,0 +1,127 @@
+"""The models on one rank: their homes, their copies and their optimizers."""
+
+from pathlib import Path
+
+from torch import Tensor
+
+from runtime.checkpoint.contents import Saved, name_intervals
+from runtime.model.sources import Drawn, Pretrained, Source, fill
+from runtime.model.weights import Buffer, Weights
+from runtime.network import Mesh, Network
+from runtime.reallocation import Reallocation
+from runtime.run import Run
+from runtime.training.average import Average
+from runtime.training.optimizer import WEIGHT
+from runtime.training.trainer import Trainer
+from search.plan.graph import Kind
+from search.plan.placement import Layout
+from search.plan.routes import routes
+from search.plan.schedule import Verb
+from search.plan.shards import shares_memory
+
+
+class Residents:
+    def __init__(self, run: Run, network: Network) -> None:
+        self._run, self._network, self._rank = run, network, network.rank
+        self._homes: dict[str, Weights] = {}
+        self._copies: dict[tuple[str, Layout], Weights] = {}
+        self._reallocations: dict[tuple[str, Layout], Reallocation] = {}
+        self.trainers: dict[str, Trainer] = {}
+        self.averages: dict[str, Average] = {}
+
+    def connect(self) -> None:
+        """Make every group and peer connection that the plan will use."""
+        run, groups, peers = self._run, set(), set()
+        for name, placement in run.plan.calls.items():
+            groups |= placement.layout.groups(trains=run.graph.calls[name].kind is Kind.TRAIN)
+            if self._rank in placement.layout.devices:
+                peers.update(placement.layout.pipeline(self._rank))
+        bucket = max(1, int(run.config.runtime.bucket_mb * 1e6 / run.config.element_bytes))
+        for action in run.schedule:
+            if action.verb is Verb.REALLOCATE and self._rank in action.devices:
+                assert action.model and action.layout
+                shape, home = run.shapes[action.model], run.homes[action.model]
+                found = routes(
+                    shape, home, action.layout, run.config.cluster.devices_per_node, bucket
+                )
+                self._reallocations[action.model, action.layout] = Reallocation(found, self._rank)
+                peers |= self._reallocations[action.model, action.layout].peers
+        self._network.connect(groups, peers)
+
+    def load(self, saved: Saved | None) -> None:
+        run = self._run
+        offloaded = {m for m in run.homes if run.plan.calls[run.graph.home_call(m)].offload}
+        # What waits on the host goes first, while there is room.
+        for model in sorted(run.homes, key=lambda model: model not in offloaded):
+            if self._rank in run.homes[model].devices:
+                self._load_model(model, saved if saved and saved.holds(model) else None)
+                if model in offloaded:
+                    self.offload(model)
+
+    def weights(self, model: str, layout: Layout) -> Weights:
+        at_home = shares_memory(self._run.homes[model], layout, self._rank)
+        return self._homes[model] if at_home else self._copies[model, layout]
+
+    def reallocate(self, model: str, layout: Layout) -> int:
+        """Returns the bytes received."""
+        at_home = shares_memory(self._run.homes[model], layout, self._rank)
+        if self._rank in layout.devices and not at_home:
+            shape, device = self._run.shapes[model], self._network.device
+            self._copies[model, layout] = Weights(shape, layout, self._rank, device)
+        home, copy = self._homes.get(model), self._copies.get((model, layout))
+        return self._reallocations[model, layout].run(self._network, home, copy)
+
+    def free_copy(self, model: str, layout: Layout) -> None:
+        if copy := self._copies.pop((model, layout), None):
+            copy.buffer.release()
+
+    def offload(self, model: str) -> None:
+        for buffer in self._movable(model):
+            buffer.offload(changed=model in self._run.changing_models)
+
+    def reload(self, model: str) -> None:
+        for buffer in self._movable(model):
+            buffer.reload()
+
+    def to_save(self) -> dict[str, Tensor]:
+        """Views of this rank's share of a checkpoint."""
+        tensors = {}
+        owners = {**self.averages, **{m: each.optimizer for m, each in self.trainers.items()}}
+        for model, owner in owners.items():
+            primary = self._homes[model].primary()
+            tensors |= name_intervals(
+                model, (i for i in owner.intervals() if i.piece.name in primary)
+            )
+        return tensors
+
+    def _movable(self, model: str) -> set[Buffer]:
+        if model in self.trainers:
+            return {self.trainers[model].optimizer.state}
+        average = self.averages.get(model)
+        return {self._homes[model].buffer, *([average.exact] if average else [])}
+
+    def _load_model(self, model: str, saved: Saved | None) -> None:
+        run, layout = self._run, self._run.homes[model]
+        mesh = Mesh(self._network, layout)
+        source = saved.source(model) if saved else self._origin(model)
+        weights = self._homes[model] = Weights(run.shapes[model], layout, self._rank, mesh.device)
+        fill(weights.flat, weights.arrangement, source)
+        if model in run.graph.trained:
+            recompute = run.plan.calls[run.graph.trained[model]].recompute
+            trainer = Trainer(weights, mesh, run.config.train, recompute=recompute)
+            self.trainers[model], optimizer = trainer, trainer.optimizer
+            optimizer.updates = saved.manifest.updates[model] if saved else 0
+            for kind, piece, start, values in optimizer.intervals():
+                if kind == WEIGHT and optimizer.has_masters:
+                    values.copy_(source.read(piece, start, start + len(values)))
+                elif kind != WEIGHT and saved:
+                    values.copy_(saved.source(model, kind).read(piece, start, start + len(values)))
+        elif model in run.changing_models:
+            average = self.averages[model] = Average(weights, mesh)
+            if average.exact is not weights.buffer:
+                fill(average.exact.tensor, weights.arrangement, source)
+
+    def _origin(self, model: str) -> Source:
+        if model in self._run.inputs.random_weights:
+            return Drawn(self._run.config.seed, zero_head=model in self._run.graph.trained)
+        return Pretrained(Path(self._run.inputs.models[model]))

@@ -1,0 +1,111 @@
+"""Records what ranks ask of torch.distributed, and holds it to the rules that NCCL enforces."""
+
+import threading
+from collections import Counter
+from contextlib import ExitStack, contextmanager
+from unittest.mock import patch
+
+COLLECTIVES = ("all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor")
+UNBATCHED = ("send", "recv", "broadcast", "barrier", "all_gather", "all_to_all_single")
+
+
+@contextmanager
+def recording():
+    """Yields this rank's log: (collective, ranks, size), or ("batch", ranks, transfers)."""
+    import torch.distributed as dist
+
+    log, talking = [], threading.Lock()
+
+    def members(group):
+        return tuple(dist.get_process_group_ranks(group or dist.group.WORLD))
+
+    def describe(name, first, options):
+        if name != "batch_isend_irecv":
+            return name, members(options.get("group")), first.nbytes
+        assert not any(each.tag for each in first), "NCCL ignores tags"
+        transfers = [(each.op is dist.isend, each.peer, each.tensor.nbytes) for each in first]
+        return "batch", members(first[0].group), transfers
+
+    def logged(name, real):
+        def call(first, *rest, **options):
+            assert talking.acquire(blocking=False), "two threads communicate at once"
+            log.append(describe(name, first, options))
+            try:
+                return real(first, *rest, **options)
+            finally:
+                talking.release()
+
+        return call
+
+    with ExitStack() as stack:
+        for name in (*COLLECTIVES, "batch_isend_irecv"):
+            stack.enter_context(patch.object(dist, name, logged(name, getattr(dist, name))))
+        for name in UNBATCHED:
+            stack.enter_context(patch.object(dist, name, side_effect=AssertionError(name)))
+        yield log
+
+
+def check(logs):
+    check_groups(logs)
+    replay(logs)
+
+
+def check_groups(logs):
+    """A group's first use involves all its ranks, and a group of one has no use."""
+    for rank, log in enumerate(logs):
+        warm = set()
+        for name, ranks, _ in log:
+            assert len(ranks) > 1, f"rank {rank} communicates with itself"
+            assert name != "batch" or ranks in warm, f"{ranks} is first used by some of its ranks"
+            warm.add(ranks)
+
+
+def replay(logs):
+    """Each rank does one operation at a time, and no send ends before it is received."""
+    at = [0] * len(logs)
+
+    def current(rank):
+        return logs[rank][at[rank]] if at[rank] < len(logs[rank]) else None
+
+    def open_transfers(rank):
+        entry = current(rank)
+        return list(entry[2]) if entry and entry[0] == "batch" else []
+
+    def advance(rank):
+        at[rank] += 1
+        unmatched[rank] = open_transfers(rank)
+
+    def match(rank):
+        for transfer in list(unmatched[rank]):
+            sending, peer, size = transfer
+            opposite = next((t for t in unmatched[peer] if t[:2] == (not sending, rank)), None)
+            if opposite and current(peer)[1] == current(rank)[1]:
+                assert opposite[2] == size, f"ranks {rank} and {peer} disagree on a size"
+                unmatched[rank].remove(transfer)
+                unmatched[peer].remove(opposite)
+
+    unmatched = [open_transfers(rank) for rank in range(len(logs))]
+    while any(map(current, range(len(logs)))):
+        before = (list(at), sum(map(len, unmatched)))
+        for rank in range(len(logs)):
+            if not (entry := current(rank)):
+                continue
+            if entry[0] == "batch":
+                match(rank)
+                if not unmatched[rank]:
+                    advance(rank)
+            elif all(current(member) == entry for member in entry[1]):
+                for member in entry[1]:
+                    advance(member)
+        stuck = before == (at, sum(map(len, unmatched)))
+        assert not stuck, f"deadlock at {[current(rank) for rank in range(len(logs))]}"
+
+
+def received_bytes(logs):
+    """By sender and receiver."""
+    total = Counter()
+    for rank, log in enumerate(logs):
+        for transfers in (entry[2] for entry in log if entry[0] == "batch"):
+            for sending, peer, size in transfers:
+                total[peer, rank] += 0 if sending else size
+    return total
