@@ -19,14 +19,16 @@ _WORDS = (
     "after one week if the train travels forty miles an hour when does it reach the next town"
 )
 _CHECK = """
-import resource, sys, time
+import sys, time
 from conf.compose import compose
 from runtime.data.rows import Rows
 from toolkit.inputs import check_inputs
 
 config, start = compose(sys.argv[1:]), time.process_time()
 rows = Rows(check_inputs(config).inputs.data)
-seconds, peak = time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+seconds = time.process_time() - start
+# Not getrusage, whose peak starts from the parent's.
+peak = int(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0])
 print(len(rows), rows.prompt_lengths.sum(), seconds, peak * 1024)
 """
 
