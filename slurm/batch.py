@@ -78,8 +78,7 @@ def with_cpus(cluster: Cluster) -> Cluster:
     """The cluster with `cpus_per_device` as a new job asks for it."""
     cpus = cluster.cpus_per_device
     if not cpus and cluster.device == "cuda":
-        shares = [node.cpus // sum(node.gpus.values()) for node in discovery.nodes_for(cluster)]
-        cpus = max(min(shares, default=4), cluster.threads or 1)
+        cpus = max(discovery.cpus_per_gpu(cluster) or 4, cluster.threads or 1)
     return replace(cluster, cpus_per_device=cpus or cluster.threads or 1)
 
 
@@ -96,8 +95,7 @@ def check(job: Job) -> None:
         try:
             ask(*executor.sbatch("--test-only", str(path)))
         except SlurmError as error:
-            # Nodes that are down or busy come back; sbatch itself accepts such a job.
-            if "not available (down, drained or reserved)" not in str(error):
+            if not ("not available" in str(error) and _may_wait_for_nodes(job.cluster)):
                 raise _refusal(job, str(error)) from None
 
 
@@ -110,6 +108,11 @@ def submit(job: Job) -> str:
             return _Executor(job, folder).submit_script()
         except FailedJobError as error:
             raise _refusal(job, str(error)) from None
+
+
+def output_file(logs: Path, job: str) -> Path:
+    """Slurm fills no id into a path that holds a backslash, so there the jobs share a file."""
+    return logs / ("slurm.out" if "\\" in str(logs) else f"slurm-{job}.out")
 
 
 def largest_array() -> int:
@@ -169,6 +172,12 @@ class _Executor(SlurmExecutor):
         return f"{comment}exec {shlex.join(self._job.command)}"
 
 
+def _may_wait_for_nodes(cluster: Cluster) -> bool:
+    """`--test-only` refuses a job that needs nodes which are down, though sbatch would queue it."""
+    nodes = discovery.nodes_for(cluster)
+    return len(nodes) >= cluster.nodes and not all(node.usable for node in nodes)
+
+
 def _options(job: Job) -> dict[str, Any]:
     cluster = with_cpus(job.cluster)
     memory_gb = job.memory_gb if cluster.memory_gb is None else cluster.memory_gb
@@ -187,9 +196,7 @@ def _options(job: Job) -> dict[str, Any]:
         "account": cluster.account,
         "qos": cluster.qos,
         "constraint": cluster.constraint,
-        # Slurm reads `%` and `\` in the name of the output, but not in that of the folder.
-        "chdir": job.logs,
-        "output": "slurm-%A_%a.out" if job.tasks else "slurm-%j.out",
+        "output": _output_pattern(job),
         "signal": f"B:USR2@{min(max(round(job.warning_seconds) - _EARLY_SECONDS, 5), 65535)}",
         "requeue": True,
         "export": "ALL",
@@ -208,6 +215,13 @@ def _options(job: Job) -> dict[str, Any]:
     return {name: setting for name, setting in options.items() if setting}
 
 
+def _output_pattern(job: Job) -> str:
+    if "\\" in str(job.logs):
+        return str(output_file(job.logs, "")).replace("\\", "\\\\")
+    escaped = Path(str(job.logs).replace("%", "%%"))
+    return str(output_file(escaped, "%A_%a" if job.tasks else "%j"))
+
+
 def _for_sbatch(value: object) -> str:
     """submitit quotes as for a shell, and sbatch also reads a backslash inside quotes."""
     return str(value).replace("\\", "\\\\")
@@ -215,7 +229,7 @@ def _for_sbatch(value: object) -> str:
 
 def _setup(job: Job) -> list[str]:
     # A warning that comes during the set-up must not end the shell.
-    return ["trap '' USR2", f"cd {shlex.quote(os.getcwd())}", *job.cluster.setup]
+    return ["trap '' USR2", *job.cluster.setup]
 
 
 def _refusal(job: Job, message: str) -> InputError:

@@ -53,6 +53,18 @@ def nodes_for(cluster: Cluster) -> list[Node]:
     ]
 
 
+def cpus_per_gpu(cluster: Cluster) -> int | None:
+    """A GPU's share of the leanest node that could take the job."""
+    leanest = min(nodes_for(cluster), key=lambda n: n.cpus / sum(n.gpus.values()), default=None)
+    return _usable_cpus(leanest.name) // sum(leanest.gpus.values()) if leanest else None
+
+
+@cache
+def _usable_cpus(node: str) -> int:
+    """sinfo also counts the cores that a site keeps for the system."""
+    return parsing.parse_nodes(ask("scontrol", "show", "node", node))[0].cpus
+
+
 def current_allocation(cluster: Cluster) -> str | None:
     """The id of the job whose steps the ranks should be, if `cluster.allocation` says so."""
     if cluster.launcher != "slurm" or cluster.allocation == "new":

@@ -144,4 +144,4 @@ def parse_duration(text: str) -> float:
 
 
 def _usable(state: str) -> bool:
-    return not re.search(r"down|drain|drng|fail|maint|inval|unk|[*$]", state.lower())
+    return not re.search(r"down|drain|drng|fail|maint|resv|reserved|inval|unk|[*$]", state.lower())

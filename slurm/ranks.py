@@ -1,6 +1,8 @@
 """One start of the ranks: their output, their end, and the processes that they leave."""
 
+import ctypes
 import os
+import re
 import select
 import signal
 import subprocess
@@ -19,8 +21,8 @@ from slurm.mpi import start_command
 
 # Every descendant inherits it, also one that changes its session or outlives its parent.
 MARK = "RESHARD_RANKS"
+_DEATH = re.compile(r"srun: error: (\S+: tasks? .*)")
 _SRUN_GRACE_SECONDS = 45
-# Leaves the starter nothing to outlive us with, even if we are killed outright.
 _PR_SET_PDEATHSIG = 1
 
 
@@ -37,6 +39,8 @@ class Ranks:
         workdir: str | None = None,
     ) -> None:
         self.tail: deque[str] = deque(maxlen=30)
+        # srun's words for the first rank to end badly, which the others then follow.
+        self.first_death = ""
         self._log, self._echo = log, echo
         self._through_srun = cluster.launcher == "slurm"
         self._secrets = environment.secrets()
@@ -97,6 +101,8 @@ class Ranks:
             environment.redact(raw.decode(errors="replace"), self._secrets) for raw in complete
         ]
         self.tail.extend(lines)
+        deaths = (found[1] for line in lines if (found := _DEATH.fullmatch(line)))
+        self.first_death = self.first_death or next(deaths, "")
         append_to_log(self._log, lines)
         if self._echo:
             for line in lines:
@@ -111,8 +117,7 @@ def append_to_log(log: Path, lines: Sequence[str]) -> None:
 
 
 def _die_with_parent() -> Callable[[], object] | None:
-    import ctypes
-
+    """If we are killed outright, so is mpiexec or srun, whose helpers then end the ranks."""
     prctl = getattr(ctypes.CDLL(None), "prctl", None)
     return (lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)) if prctl else None
 

@@ -34,7 +34,9 @@ def score(prompts, completions, completion_ids, **columns):
     """Waits while the run has as many steps as its gate allows, unless it is to stop."""
     run = Path(os.environ["GATED_RUN"])
     gate, metrics, stop = run / "gate", run / "metrics.jsonl", run / "logs/stop-request"
-    while gate.exists() and metrics.read_text().count("\\n") >= int(gate.read_text()):
+    while gate.exists() and metrics.exists():
+        if metrics.read_text().count("\\n") < int(gate.read_text()):
+            break
         (run / "at-the-gate").touch()
         if stop.exists() and time.time() > stop.stat().st_mtime + 1.5:
             break
@@ -152,7 +154,7 @@ class GatedRun:
         (self.path / "gate.new").replace(self.path / "gate")
 
     def release(self):
-        (self.path / "gate").unlink()
+        self.hold_at(self.steps)
 
     def is_held(self):
         """At the gate, with the checkpoint before it published."""

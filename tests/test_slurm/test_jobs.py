@@ -35,7 +35,7 @@ def cluster(own_cache):
 
 @pytest.fixture
 def run(tmp_path):
-    return tmp_path / "run"
+    return tmp_path / "100%j"
 
 
 @pytest.fixture
@@ -76,7 +76,7 @@ def test_odd_text_reaches_the_job_unchanged_and_the_submitting_job_does_not(
     assert seen["SLURM_CONF"] == str(cluster.folder / "etc/slurm.conf")
     assert not {"SLURM_ARRAY_JOB_ID", "SLURM_CPU_BIND", "SLURM_MEM_PER_CPU"} & set(seen)
     assert cluster.field(job, "Comment") == ODD
-    assert (folder / ODD / f"logs/slurm-{job}.out").exists()
+    assert "finished" in batch.output_file(folder / ODD / "logs", job).read_text()
     files = [path for path in tmp_path.rglob("*") if path.is_file()]
     assert not [p for p in files if p.name == "ran" or b"not-a-real-token" in p.read_bytes()]
 
@@ -109,6 +109,15 @@ def test_two_launches_queue_one_job_whose_reason_shows_and_stop_cancels_it(keys,
         until(lambda: "PartitionDown" in toolkit("status", run).stdout)
         toolkit("stop", run)
     assert (cluster.field(job, "State"), status_of(run)["state"]) == ("CANCELLED", "stopped")
+
+
+def test_a_job_may_wait_for_a_node_that_is_down(keys, run, cluster):
+    cluster.ask("scontrol", "update", "NodeName=node2", "State=DRAIN", "Reason=repair")
+    try:
+        submit(*keys("finish"), "cluster.nodes=2")
+    finally:
+        cluster.ask("scontrol", "update", "NodeName=node2", "State=RESUME")
+    until(lambda: status_of(run)["state"] == "finished", pause=1)
 
 
 def test_a_warning_requeues_and_a_stop_does_not(keys, run, cluster):
@@ -194,10 +203,3 @@ def test_an_allocation_that_is_too_small_is_left_for_a_new_job(keys, run, cluste
     assert "has 1 nodes, and the run needs 2" in refused.stderr
     subprocess.run([*small, "wait=true"], check=True)
     assert starts(run)[0]["SLURM_JOB_NAME"].startswith("reshard-train")
-
-
-@pytest.mark.soak
-def test_a_time_limit_that_brings_no_checkpoint_is_not_requeued(keys, run):
-    done = launch(*keys("idle"), "cluster.time=1", "wait=true", status=1)
-    assert "Raise cluster.time" in done.stderr
-    assert len(starts(run)) == 1

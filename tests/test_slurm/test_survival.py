@@ -22,6 +22,8 @@ from tests.support.launches import (
     document,
     launch,
     lines,
+    stand_in,
+    starts,
     status_of,
     toolkit,
     until,
@@ -123,7 +125,8 @@ def test_one_run_suffers_every_fault_and_ends_as_the_unbroken_one(cluster, unbro
         wait_for(cluster, run, job, lambda harmed=harmed: harmed.isdisjoint(run.processes()))
     run.release()
     wait_for_end(cluster, run, job)
-    assert "Rank 3 has sent no heartbeat" in (run.path / "logs/train.log").read_text()
+    log = (run.path / "logs/train.log").read_text()
+    assert "Rank 3 has sent no heartbeat" in log and "killed or crashed (node2: task" in log
     assert cluster.field(job, "RestartCnt") == "2"
     run.assert_same_as(unbroken)
 
@@ -136,6 +139,8 @@ def test_at_its_time_limit_a_run_saves_requeues_and_ends_as_the_unbroken_one(
     run.hold_at(3)
     job = submit(run, "cluster.time=60", "checkpoint.every_steps=0")
     wait_for(cluster, run, job, lambda: len(lines(run.path / "metrics.jsonl")) == 3)
+    # Meanwhile a neighbour trains on the same nodes.
+    launch(*QUICK, *SLURM, "cluster.nodes=2", "train.steps=1", "wait=true", cwd=tmp_path)
     # The limit is set only now, so that a slow start cannot use it up.
     *_, minutes, seconds = map(int, cluster.field(job, "TimeUsed").split(":"))
     cluster.ask("scontrol", "update", f"jobid={job}", f"TimeLimit={minutes + 1 + (seconds > 35)}")
@@ -211,6 +216,27 @@ def test_a_one_minute_limit_is_met_by_the_supervisor_s_own_clock(cluster, unbrok
     run.release()
     wait_for_end(cluster, run, job)
     assert "The time limit is near" in (run.path / "logs/train.log").read_text()
+    run.assert_same_as(unbroken)
+
+
+@pytest.mark.soak
+def test_a_time_limit_that_brings_no_checkpoint_is_not_requeued(cluster, tmp_path):
+    keys = (*stand_in(tmp_path, "idle"), *SLURM, f"run_dir={tmp_path}/run", "cluster.time=1")
+    assert "Raise cluster.time" in launch(*keys, "wait=true", status=1).stderr
+    assert len(starts(tmp_path / "run")) == 1
+
+
+@pytest.mark.soak
+def test_a_run_outlives_the_node_of_its_supervisor_and_master(cluster, unbroken, tmp_path):
+    run = GatedRun(tmp_path)
+    run.hold_at(5)
+    job = submit(run)
+    wait_for(cluster, run, job, run.is_held)
+    cluster.control("off", "node1")
+    until(lambda: cluster.field(job, "State") != "RUNNING", pause=0.5)
+    cluster.control("on", "node1")
+    run.release()
+    wait_for_end(cluster, run, job)
     run.assert_same_as(unbroken)
 
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -46,7 +47,7 @@ def fill_in(cluster: Cluster, given: Collection[str]) -> Cluster:
     kind, count = _usual_gpus(nodes)
     device = cluster.device if "device" in given else "cuda" if count else "cpu"
     known = (path.stem for path in (BUILT_IN / "cluster").glob("[ah][0-9]*.yaml"))
-    found = {
+    found: dict[str, Any] = {
         "partition": partition.name,
         "nodes": max(1, min(2, len(nodes))),
         "device": device,

@@ -4,6 +4,7 @@ import json
 import math
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from conf.cluster_keys import Cluster
 from conf.compose import compose
@@ -63,7 +64,7 @@ def run_trial(config: Config, folder: Path) -> list[Finding]:
         say(f"Testing {cluster.devices} ranks.")
         once.run_in_turn(cluster, programs, log)
     else:
-        output = tail(folder / f"slurm-{_run_job(cluster, programs, log)}.out")
+        output = tail(batch.output_file(folder, _run_job(cluster, programs, log)))
     if not (folder / probe.RESULT).exists():
         advice = f"The ranks did not start. {mpi.plugin_advice(cluster)} {folder} and the cache "
         return [Finding("FAILED", "ranks", f"{advice}must be shared.\n{output}\n{tail(log)}")]
@@ -123,7 +124,7 @@ def _run_job(cluster: Cluster, programs: list[list[str]], log: Path) -> str:
     return job
 
 
-def _judge_probe(result: dict, cluster: Cluster) -> list[Finding]:
+def _judge_probe(result: dict[str, Any], cluster: Cluster) -> list[Finding]:
     ranks = result["ranks"]
     hosts = sorted({rank["host"] for rank in ranks})
     right, shared = (all(rank[name] for rank in ranks) for name in ("sum_is_right", "shared"))

@@ -89,9 +89,9 @@ def watch(
     pulse, asked, give_up_at = _Pulse(run, config), False, math.inf
     cut_short: Ending | None = None
     with ranks:
-        while (status := ranks.wait(0.5)) is None and time.monotonic() < give_up_at:
+        while ranks.wait(0.5) is None and time.monotonic() < give_up_at:
             progress = run.load_progress()
-            warnings.note_pace(progress and progress.step_seconds)
+            warnings.note_pace(progress.step_seconds if progress else None)
             if warnings.insisted or (not progress and (warnings.raised or run.user_wants_stop())):
                 cut_short = Ending(kind="stopped")
                 break
@@ -108,12 +108,11 @@ def watch(
                 give_up_at = min(give_up_at, time.monotonic() + _FAILED_GRACE_SECONDS)
             elif progress and progress.state != "running":
                 give_up_at = min(give_up_at, time.monotonic() + _DONE_GRACE_SECONDS)
-    return _ending(run, config, status, "\n".join(ranks.tail), cut_short)
+    return _ending(run, config, ranks, cut_short)
 
 
-def _ending(
-    run: Run, config: Config, status: int | None, output: str, cut_short: Ending | None
-) -> Ending:
+def _ending(run: Run, config: Config, ranks: Ranks, cut_short: Ending | None) -> Ending:
+    output = "\n".join(ranks.tail)
     progress = run.load_progress()
     failure = run.first_failure()
     if progress and progress.state == "finished":
@@ -131,7 +130,8 @@ def _ending(
     if failure and failure.kind == "hang":
         message = f"Rank {failure.rank} reports a hang: {failure.message}"
         return Ending(kind="crash", message=message, details=failure.traceback)
-    message = f"A rank was killed or crashed (exit status {status})."
+    how = ranks.first_death or f"exit status {ranks.wait(0)}"
+    message = f"A rank was killed or crashed ({how})."
     if not progress and not failure:
         message += f" Training had not begun. {mpi.plugin_advice(config.cluster)}"
     return Ending(kind="crash", message=message, details=output)

@@ -99,7 +99,7 @@ def submit_array(
             run.record("train", name=name)
         arrays.append(batch.submit(array))
         for task, run in enumerate(part):
-            run.record("train", name=name, job=f"{arrays[-1]}_{task}")
+            run.record("train", name=name, job=f"{arrays[-1]}_{task}", logs=str(folder))
         after_end = arrays[-1:] if at_once else after_end
     return arrays
 
@@ -112,7 +112,8 @@ def spell(seconds: float) -> str:
     """A duration in its two largest units."""
     if math.isinf(seconds):
         return "no limit"
-    left, parts = round(seconds), []
+    left = round(seconds)
+    parts: list[str] = []
     for unit, size in (("d", 86400), ("h", 3600), ("min", 60), ("s", 1)):
         count, left = divmod(left, size)
         if count or parts:

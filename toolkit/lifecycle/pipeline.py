@@ -47,7 +47,7 @@ def launch(checked: Checked, *, in_search_job: bool = False) -> Standing:
             say(f"This run has finished {resumption.step} steps. A larger train.steps extends it.")
             return replace(standing, state="finished", message="", details="")
         _check_slurm(config, run, here)
-        run.forget_outcome()
+        run.forget_ending()
         if resumption.step:
             say(f"Resuming from step {resumption.step}.")
         for change in resumption.changes:

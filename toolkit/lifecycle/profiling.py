@@ -41,7 +41,7 @@ def obtain_profile(checked: "Checked", run: Run, *, here: bool) -> "Profile":
     else:
         job = submit_profiling_job(checked, run)
         how = f"job {job}, {_wait(checked, run)}"
-        how += f"\n{output}" if (output := tail(run.job_output(job))) else ""
+        how += f"\n{output}" if (output := tail(batch.output_file(run.logs, job))) else ""
     if profile := find_profile(checked):
         return profile
     raise RunError(

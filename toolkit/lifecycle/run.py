@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import socket
 import time
 import uuid
 from contextlib import suppress
@@ -17,6 +16,7 @@ from runtime.checkpoint.manifest import latest_step
 from runtime.folder import RunFolder
 
 Stage = Literal["profile", "search", "train"]
+Word = Literal["running", "requeued", "stopped", "finished", "failed"]
 # What the supervisor writes in a stop request of its own. Any other content is the user's wish.
 _PAUSE = "pause\n"
 
@@ -37,7 +37,8 @@ class Submission:
     job: str | None = None
     # The profiling job that a search job waits for.
     after: str | None = None
-    host: str = field(default_factory=socket.gethostname)
+    # The folder of the job's own output, where it is not the run's: an array's.
+    logs: str | None = None
     workdir: str = field(default_factory=os.getcwd)
 
 
@@ -45,7 +46,7 @@ class Submission:
 class Outcome:
     """The supervisor's last word."""
 
-    state: Literal["running", "requeued", "stopped", "finished", "failed"]
+    state: Word
     message: str = ""
     details: str = ""
     # Starts of the ranks from the checkpoint of `step`.
@@ -74,9 +75,6 @@ class Run(RunFolder):
 
     def job_name(self, stage: str) -> str:
         return f"reshard-{stage}-{hashlib.sha256(os.fsencode(self.path)).hexdigest()[:8]}"
-
-    def job_output(self, job: str) -> Path:
-        return self.logs / f"slurm-{job}.out"
 
     def is_written(self) -> bool:
         """Whether a launch has made this a run folder. It writes inputs.json first."""
@@ -118,7 +116,10 @@ class Run(RunFolder):
     def outcome(self) -> Outcome | None:
         return Outcome(**saved) if (saved := _load(self._outcome)) else None
 
-    def forget_outcome(self) -> None:
+    def forget_ending(self) -> None:
+        """How the last training ended must not pass for the end of the next."""
+        if (submission := self.submission()) and submission.stage == "train":
+            self._submission.unlink()
         self._outcome.unlink(missing_ok=True)
         self.stop_request.unlink(missing_ok=True)
 

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal
 
 from conf.errors import InputError
 from conf.schema import Config
 from search.plan.plan import load_plan
 from slurm import queue
+from slurm.batch import output_file
 from slurm.commands import SlurmError
 from slurm.queue import JobState
 from toolkit.lifecycle.locks import is_held
@@ -55,7 +57,8 @@ def standing_of(run: Run, jobs: Mapping[str, JobState] | None = None) -> Standin
     job = find_job(submission, jobs)
     supervised = is_held(run.supervisor_lock)
     outcome = run.outcome() or Outcome(state="running")
-    standing = replace(_progress(run), job=job.id if job else submission and submission.job)
+    recorded = submission.job if submission else None
+    standing = replace(_progress(run), job=job.id if job else recorded)
     if submission and job and not job.ended and (job.state == "PENDING" or not outcome.final):
         return _in_the_queue(standing, submission, job, outcome)
     if outcome.state in ("finished", "stopped", "failed"):
@@ -85,10 +88,10 @@ def find_job(
     """By name too: ids come round again, and a launch may have died before it learnt the id."""
     if not submission or not submission.name:
         return None
-    jobs = queue.my_jobs() if jobs is None else jobs
     if submission.job:
-        job = jobs.get(submission.job)
+        job = queue.job_state(submission.job) if jobs is None else jobs.get(submission.job)
         return job if job and job.name == submission.name else None
+    jobs = queue.my_jobs() if jobs is None else jobs
     return next((j for j in jobs.values() if j.name == submission.name and not j.ended), None)
 
 
@@ -149,10 +152,11 @@ def _without_a_last_word(
         return replace(standing, state="failed", message=message, details=tail(run.profile_log))
     if state == "CANCELLED":
         return replace(standing, state="cancelled", message=f"Job {submission.job} was cancelled.")
+    output = output_file(Path(submission.logs or run.logs), submission.job)
     log = run.train_log if submission.stage == "train" else run.profile_log
     return replace(
         standing,
         state="failed",
         message=f"Job {submission.job} ended{f' as {state}' if state else ''} before its work did.",
-        details=tail(run.job_output(submission.job)) or tail(log),
+        details=tail(output) or tail(log),
     )

@@ -31,6 +31,8 @@ def stop(run: Run, *, wait: bool = True) -> Standing:
 
 def _cancel(run: Run, standing: Standing) -> None:
     submission = run.submission()
-    queue.cancel(*filter(None, [standing.job, submission and submission.after]))
+    for job in (standing.job, submission.after if submission else None):
+        if job and (state := queue.job_state(job)) and not state.ended:
+            queue.cancel(job)
     message = f"Stopped; job {standing.job} was cancelled while {standing.state}."
     run.save_outcome(Outcome(state="stopped", message=message))

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from conf.errors import InputError
 from conf.files import read_document
@@ -23,7 +22,7 @@ from toolkit import cli
 from toolkit.lifecycle import jobs
 from toolkit.lifecycle.attempt import Ending, Warnings, watch
 from toolkit.lifecycle.locks import holding
-from toolkit.lifecycle.run import Outcome, Run
+from toolkit.lifecycle.run import Outcome, Run, Word
 
 # The lock of a supervisor whose node died lasts until the file server gives up on that node.
 _LOCK_SECONDS = 180
@@ -64,7 +63,8 @@ class _Supervisor:
             ending = self._start_ranks()
             if ending.kind == "finished":
                 return self._record("finished")
-            if ending.kind == "error":
+            # Slurm's SIGTERM also reaches a reward function's own processes, which may then fail.
+            if ending.kind == "error" and signal.SIGTERM not in self.warnings.signals:
                 return self._record("failed", ending.message, ending.details)
             if ending.kind == "stopped" and not self._run.user_wants_stop():
                 return self._heed_warning()
@@ -110,34 +110,38 @@ class _Supervisor:
 
     def _heed_warning(self) -> Outcome:
         step, out_of_time = self._run.saved_step, self.warnings.near_the_limit
-        if out_of_time and step == self._first_step and self._job:
+        if not self._job and not out_of_time:
+            return self._stopped()
+        if not self._job:
+            message = f"The allocation's time ran out, and step {step} is saved."
+            return self._record("failed", f"{message} The same launch in a new one goes on.")
+        if out_of_time and step == self._first_step:
             message = f"The time limit came before a new checkpoint; the run is at step {step}."
             return self._record("failed", f"{message} Raise cluster.time, and launch again.")
-        if not self._job:
-            if out_of_time:
-                return self._record("failed", f"The allocation's time ran out at step {step}.")
-            return self._stopped()
-        with suppress(SlurmError):
-            state = queue.job_state(self._job)
-            if state and state.state != "RUNNING" and state.reason != "TimeLimit":
-                # Slurm is cancelling or requeueing the job; a cancelled one must stay so.
-                return self._record("running", f"Slurm ended the job at step {step}.")
         cause = "The time limit is near" if out_of_time else "The job was told to end"
         return self._requeue(f"{cause}; step {step} is saved.")
 
     def _requeue(self, reason: str) -> Outcome:
         assert self._job
+        if self._slurm_ends_the_job():
+            return self._record("running", f"Slurm ended the job at step {self._run.saved_step}.")
         if self._tries() >= self._config.cluster.max_tries:
             return self._give_up()
         outcome = self._record("requeued", f"{reason} Going back to the queue.")
         try:
             queue.requeue(self._job)
         except SlurmError as refusal:
-            state = queue.job_state(self._job)
-            if state and state.state == "RUNNING":
+            if not self._slurm_ends_the_job():
                 successor = jobs.submit_run(self._run, after_end=[self._job])
                 self._say(f"Slurm does not requeue it ({refusal}); job {successor} follows.")
         return outcome
+
+    def _slurm_ends_the_job(self) -> bool:
+        """It is then requeueing the job itself, or cancelling it; and cancelled must stay so."""
+        with suppress(SlurmError):
+            if self._job and (job := queue.job_state(self._job)):
+                return job.state != "RUNNING" and job.reason != "TimeLimit"
+        return False
 
     def _nodes_answer(self) -> bool:
         """Slurm takes minutes to miss a dead node, and restarts on it would use up the tries."""
@@ -156,7 +160,7 @@ class _Supervisor:
     def _stopped(self) -> Outcome:
         return self._record("stopped", f"Stopped; the checkpoint is step {self._run.saved_step}.")
 
-    def _record(self, state: Any, message: str = "", details: str = "") -> Outcome:
+    def _record(self, state: Word, message: str = "", details: str = "") -> Outcome:
         hidden = environment.secrets()
         message, details = (environment.redact(text, hidden) for text in (message, details))
         self._save(replace(self._outcome, state=state, message=message, details=details))
