@@ -89,6 +89,13 @@ def script(job: Job) -> str:
 
 def check(job: Job) -> None:
     """Have Slurm judge the request, and queue nothing."""
+    longest = max((p.max_seconds for p in discovery.partitions_of(job.cluster)), default=math.inf)
+    # Slurm would queue this job for ever. Only a QOS can lift a partition's limit.
+    if slurm_seconds(job.time) > longest and not job.cluster.qos:
+        raise InputError(
+            f"cluster.time={job.time} is over the partition's limit of "
+            f"{time_for(job.cluster, longest)}. Use that: the run requeues until it is done."
+        )
     with TemporaryDirectory() as folder:
         executor = _Executor(replace(job, logs=Path(folder)), folder)
         (path := Path(folder, "job.sh")).write_text(executor.script(), "utf-8", "surrogateescape")

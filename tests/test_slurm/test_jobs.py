@@ -111,6 +111,20 @@ def test_two_launches_queue_one_job_whose_reason_shows_and_stop_cancels_it(keys,
     assert (cluster.field(job, "State"), status_of(run)["state"]) == ("CANCELLED", "stopped")
 
 
+def test_a_partition_s_time_limit_caps_the_default_and_refuses_more(keys, cluster):
+    cluster.ask("scontrol", "update", "PartitionName=gpu", "MaxTime=5")
+    try:
+        assert "--time=0:05:00" in launch(*keys("finish"), "dry_run=true").stdout
+        assert "limit of 0:05:00" in launch(*keys("finish"), "cluster.time=6", status=2).stderr
+    finally:
+        cluster.ask("scontrol", "update", "PartitionName=gpu", "MaxTime=INFINITE")
+
+
+def test_gpus_come_with_their_share_of_the_node_s_cpus(keys):
+    script = launch(*keys("finish"), "cluster=h100", "cluster.devices_per_node=2", "dry_run=true")
+    assert "#SBATCH --cpus-per-task=2\n" in script.stdout
+
+
 def test_a_job_may_wait_for_a_node_that_is_down(keys, run, cluster):
     cluster.ask("scontrol", "update", "NodeName=node2", "State=DRAIN", "Reason=repair")
     try:
@@ -174,7 +188,7 @@ def test_an_interrupted_launch_picks_up_its_profiling_job_and_a_job_can_search(
 
 def test_a_search_job_goes_with_its_failed_profiling_job(keys, tmp_path):
     arguments = (*keys("finish"), "profile=auto", f"cache_dir={tmp_path}/cache", "wait=true")
-    done = launch(*arguments, "cluster.search_job=true", "cluster.prefix=[ls,/absent]", status=1)
+    done = launch(*arguments, "cluster.search_job=true", "cluster.prefix=[env,/absent]", status=1)
     assert "The profiling job" in done.stderr and "/absent" in done.stderr
 
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from conf.errors import InputError
 from conf.schema import Config
 from search.plan.plan import Prediction
 from slurm import mpi, queue
@@ -90,9 +91,13 @@ def watch(
     cut_short: Ending | None = None
     with ranks:
         while ranks.wait(0.5) is None and time.monotonic() < give_up_at:
-            progress = run.load_progress()
+            try:
+                progress, failure = run.load_progress(), run.first_failure()
+                unwanted = warnings.raised or run.user_wants_stop()
+            except (InputError, OSError):
+                continue  # A shared file system has its moments, and the ranks may not mind.
             warnings.note_pace(progress.step_seconds if progress else None)
-            if warnings.insisted or (not progress and (warnings.raised or run.user_wants_stop())):
+            if warnings.insisted or (unwanted and not progress):
                 cut_short = Ending(kind="stopped")
                 break
             if warnings.raised and not asked:
@@ -104,7 +109,7 @@ def watch(
                 message = f"The ranks gave no sign of life for {spell(silence)}."
                 cut_short = Ending(kind="crash", message=message)
                 break
-            if run.first_failure():
+            if failure:
                 give_up_at = min(give_up_at, time.monotonic() + _FAILED_GRACE_SECONDS)
             elif progress and progress.state != "running":
                 give_up_at = min(give_up_at, time.monotonic() + _DONE_GRACE_SECONDS)

@@ -5,7 +5,6 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +23,7 @@ from toolkit.lifecycle.display import relay, say
 from toolkit.lifecycle.locks import holding, is_held
 from toolkit.lifecycle.resume import Resumption, check_resume
 from toolkit.lifecycle.run import Outcome, Run, RunError
-from toolkit.lifecycle.standing import Standing, reachable_standing, standing_of
+from toolkit.lifecycle.standing import Standing, reachable_standing, standing_of, with_outcome
 from toolkit.lifecycle.supervisor import supervise
 
 _SEARCH_MEMORY_GB = 4
@@ -78,7 +77,8 @@ def rehearse(checked: Checked) -> dict[str, Any]:
     if profile := profiling.find_profile(checked):
         planning.show(choice := stages.choose_plan(checked, profile, resumption.plan))
     else:
-        say("A launch would profile first, and set the memory, the warning and any unset time.")
+        say("No profile is cached, so no plan is shown; profile=datasheet estimates one.")
+        say("A launch profiles first, and then sets the memory, the warning and any unset time.")
     if runs_here(config):
         command = mpi.start_command(config.cluster, jobs.ranks_program(config, run))
         script = f"#!/bin/bash\n{shlex.join(command)}\n"
@@ -94,8 +94,9 @@ def rehearse(checked: Checked) -> dict[str, Any]:
 def _only_launch(run: Run) -> Iterator[bool]:
     """Yields False if another launch is training the run. Leaves the reason of a failure."""
     is_new = not run.path.exists()
-    tell = cache(lambda: say("Another launch is preparing this run; waiting for it."))
-    with holding(run.launch_lock, lambda: is_held(run.supervisor_lock) or bool(tell())) as held:
+    if is_held(run.launch_lock) and not is_held(run.supervisor_lock):
+        say("Another launch is preparing this run; waiting for it.")
+    with holding(run.launch_lock, give_up=lambda: is_held(run.supervisor_lock)) as held:
         try:
             yield held
         except (InputError, RunError) as error:
@@ -147,8 +148,7 @@ def _train_here(run: Run) -> Standing:
     outcome = supervise(run, echo=relay)
     stages.wrap_up(run)
     # On a full disk the outcome may not have reached the folder.
-    state: Any = outcome.state
-    return replace(standing_of(run), state=state, message=outcome.message, details=outcome.details)
+    return with_outcome(standing_of(run), outcome)
 
 
 def _submit_search(checked: Checked, run: Run) -> None:

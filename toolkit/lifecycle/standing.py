@@ -61,15 +61,18 @@ def standing_of(run: Run, jobs: Mapping[str, JobState] | None = None) -> Standin
     standing = replace(_progress(run), job=job.id if job else recorded)
     if submission and job and not job.ended and (job.state == "PENDING" or not outcome.final):
         return _in_the_queue(standing, submission, job, outcome)
-    if outcome.state in ("finished", "stopped", "failed"):
-        return replace(
-            standing, state=outcome.state, message=outcome.message, details=outcome.details
-        )
+    if outcome.final:
+        return with_outcome(standing, outcome)
     if supervised:
         return replace(standing, state="running", message=outcome.message)
     if standing.state == "finished" or is_held(run.launch_lock):
         return standing
     return _without_a_last_word(run, standing, submission, job, ask_accounting=jobs is None)
+
+
+def with_outcome(standing: Standing, outcome: Outcome) -> Standing:
+    state = "queued" if outcome.state == "requeued" else outcome.state
+    return replace(standing, state=state, message=outcome.message, details=outcome.details)
 
 
 def reachable_standing(run: Run) -> Standing:
