@@ -10,28 +10,29 @@ from profiler.grid import LONG_CONTEXT, SEQUENCE_TOKENS, SHORT_CONTEXT, Grid, at
 from profiler.scale import Scale
 from profiler.specimens import Specimen
 from profiler.stopwatch import Experiment, Stopwatch
-from profiler.tables import Tables
+from profiler.tables import curve
 from runtime.generation.graphs import Graphs
 from runtime.model.stage import Stage
 from runtime.training.gradients import Gradients
+from search.costs.collectives import TpTraffic
+from search.costs.curve import Curve
 from search.costs.parts import repacked_elements
-from search.plan.shards import share
 
 _CACHE_SEQUENCES = 16
 
 
 def measure_blocks(
-    specimen: Specimen, grid: Grid, watch: Stopwatch, scale: Scale, tables: Tables
+    specimen: Specimen, grid: Grid, watch: Stopwatch, scale: Scale, traffic: TpTraffic
 ) -> dict[str, Any]:
     """Fields of `LayerCosts`."""
-    count, traffic = grid.blocks, tables.traffic
+    count = grid.blocks
     laps = watch.measure({n: _attention(specimen, n) for n in grid.lengths})
     attention, attention_backward = (
-        tables.curve(laps[lap], each=attention_tokens) for lap in ("forward", "backward")
+        curve(laps[lap], each=attention_tokens) for lap in ("forward", "backward")
     )
 
-    def block(lap: str, attends: Any) -> Any:
-        return tables.curve(
+    def block(lap: str, attends: Curve) -> Curve:
+        return curve(
             laps[lap],
             each=lambda _: count,
             less=lambda n: n * attends(min(n, SEQUENCE_TOKENS)) + 2 * traffic.reduce(n),
@@ -41,12 +42,12 @@ def measure_blocks(
     return {
         "attention": attention,
         "attention_backward": attention_backward,
-        "prepare": tables.curve(laps["prepare"]),
+        "prepare": curve(laps["prepare"]),
         "forward": block("forward", attention),
         "forward_kept": block("forward_kept", attention),
         "backward": block("backward", attention_backward),
-        **_decoding_costs(specimen, grid, watch, tables),
-        **_upkeep_costs(specimen, watch, tables),
+        **_decoding_costs(specimen, grid, watch, traffic),
+        **_upkeep_costs(specimen, watch),
         **_memory(specimen, grid.tokens[-1], scale),
     }
 
@@ -76,11 +77,9 @@ def _passes(specimen: Specimen, stage: Stage, tokens: int) -> Experiment:
 
 
 def _attention(specimen: Specimen, length: int) -> Experiment:
-    shape, mesh, tokens = specimen.shape, specimen.mesh, attention_tokens(length)
-    own = share(shape, mesh.layout.tp, mesh.part)
+    tokens = attention_tokens(length)
     attend = specimen.frozen.context_of(specimen.pack(tokens, length)).attend
-    counts = len(own.heads), len(own.kv_heads), len(own.kv_heads)
-    qkv = [specimen.random(tokens, heads, shape.head_dim) for heads in counts]
+    qkv = specimen.heads(tokens)
 
     def run() -> Iterator[str]:
         attended = attend(0, *(each.detach().requires_grad_() for each in qkv))
@@ -92,42 +91,54 @@ def _attention(specimen: Specimen, length: int) -> Experiment:
 
 
 def _decoding_costs(
-    specimen: Specimen, grid: Grid, watch: Stopwatch, tables: Tables
+    specimen: Specimen, grid: Grid, watch: Stopwatch, traffic: TpTraffic
 ) -> dict[str, Any]:
     plain, count = specimen.frozen, grid.blocks
-    sizes = [(n, SHORT_CONTEXT) for n in grid.sequences]
-    batch = min(_CACHE_SEQUENCES, grid.sequences[-1])
-    laps = watch.measure(
-        {each: _decode(specimen, plain, *each) for each in [*sizes, (batch, LONG_CONTEXT)]}
-    )
-    extra = laps["blocks"][batch, LONG_CONTEXT] - laps["blocks"][batch, SHORT_CONTEXT]
-    cached = tables.alone(max(extra, 0)) / (count * batch * (LONG_CONTEXT - SHORT_CONTEXT))
+    contexts = {n: _cached_attention(specimen, n) for n in (SHORT_CONTEXT, LONG_CONTEXT)}
+    short, long = watch.measure(contexts, passes=5)["attend"].values()
+    cached = max(0, long - short) / (count * _CACHE_SEQUENCES * (LONG_CONTEXT - SHORT_CONTEXT))
+    laps = watch.measure({n: _decode(specimen, plain, n) for n in grid.sequences})
 
-    def block(seconds: dict[int, float]) -> Any:
-        return tables.curve(
+    def block(seconds: dict[int, float]) -> Curve:
+        return curve(
             seconds,
             each=lambda _: count,
-            less=lambda n: n * SHORT_CONTEXT * cached + 2 * tables.traffic.reduce(n),
+            less=lambda n: n * SHORT_CONTEXT * cached + 2 * traffic.reduce(n),
         )
 
-    prepare, decode = ({n: laps[lap][n, c] for n, c in sizes} for lap in ("prepare", "blocks"))
+    decode = laps["blocks"]
     repacked = decode
     if repacked_elements(specimen.shape, specimen.mesh.layout.tp, specimen.device.sizes)[0]:
         stage = Stage(specimen.weights, specimen.mesh)
         stage.repack()
         batches = [n for n in grid.sequences if n in specimen.device.sizes.repacked_batches]
-        found = watch.measure({n: _decode(specimen, stage, n, SHORT_CONTEXT) for n in batches})
+        found = watch.measure({n: _decode(specimen, stage, n) for n in batches})
         repacked = found["blocks"] or decode
     return {
-        "prepare_decode": tables.curve(prepare),
+        "prepare_decode": curve(laps["prepare"]),
         "decode": block(decode),
         "decode_repacked": block(repacked),
         "cached_token_seconds": cached,
     }
 
 
-def _decode(specimen: Specimen, stage: Stage, sequences: int, context: int) -> Experiment:
-    cache, wave = specimen.decoding(stage, sequences, context)
+def _cached_attention(specimen: Specimen, context: int) -> Experiment:
+    cache, wave = specimen.decoding(specimen.frozen, _CACHE_SEQUENCES, context)
+    attend, graphs = cache.attention(wave.table, wave.counters[0]), Graphs(specimen.mesh)
+    qkv = specimen.heads(_CACHE_SEQUENCES)
+
+    def layers(*qkv: Tensor) -> tuple[Tensor, ...]:
+        return tuple(attend(layer, *qkv) for layer in specimen.frozen.layers)
+
+    def run() -> Iterator[str]:
+        graphs.run(layers, *qkv)
+        yield "attend"
+
+    return run
+
+
+def _decode(specimen: Specimen, stage: Stage, sequences: int) -> Experiment:
+    cache, wave = specimen.decoding(stage, sequences, SHORT_CONTEXT)
     entering = specimen.random(sequences, specimen.shape.hidden)
     positions, graphs = wave.counters[0], [Graphs(specimen.mesh) for _ in range(2)]
     prepared = stage.context(positions, cache.attention(wave.table, positions))
@@ -150,7 +161,7 @@ def _decode(specimen: Specimen, stage: Stage, sequences: int, context: int) -> E
     return run
 
 
-def _upkeep_costs(specimen: Specimen, watch: Stopwatch, tables: Tables) -> dict[str, float]:
+def _upkeep_costs(specimen: Specimen, watch: Stopwatch) -> dict[str, float]:
     """What a call pays once, and what an update pays for each weight."""
     optimizer, weights, mesh = specimen.optimizer(), specimen.weights, specimen.mesh
 
@@ -167,7 +178,7 @@ def _upkeep_costs(specimen: Specimen, watch: Stopwatch, tables: Tables) -> dict[
         optimizer.update(gradients.flat, 1.0, 0.0)
         yield "update"
 
-    laps = {lap: tables.alone(each[0]) for lap, each in watch.measure({0: run}, passes=5).items()}
+    laps = {lap: each[0] for lap, each in watch.measure({0: run}, passes=5).items()}
     [size] = watch.largest([weights.arrangement.size])
     blocks = specimen.shape.layers
     repacked = blocks * repacked_elements(specimen.shape, mesh.layout.tp, specimen.device.sizes)[0]

@@ -11,7 +11,7 @@ from profiler.grid import Grid
 from profiler.scale import Scale
 from profiler.specimens import Specimen
 from profiler.stopwatch import Experiment, Stopwatch
-from profiler.tables import Tables
+from profiler.tables import curve
 from runtime.algorithms.batch import Batch, Mean, Output
 from runtime.algorithms.maths import clipped_policy_loss
 from runtime.generation.graphs import Graphs
@@ -19,6 +19,7 @@ from runtime.generation.sampler import Sampling, draw
 from runtime.inference import Readout
 from runtime.model.stage import Stage
 from runtime.samples import Results, Samples
+from search.costs.collectives import TpTraffic
 from search.costs.curve import Curve
 from search.costs.parts import repacked_elements
 from search.plan.graph import RESPONSE, Call, Kind
@@ -30,21 +31,23 @@ _TRUNCATED_SEQUENCES = 8
 
 
 def measure_ends(
-    specimen: Specimen, grid: Grid, watch: Stopwatch, scale: Scale, tables: Tables
+    specimen: Specimen, grid: Grid, watch: Stopwatch, scale: Scale, traffic: TpTraffic
 ) -> dict[str, Any]:
     """Fields of `LayerCosts`."""
-    traffic, most = tables.traffic, grid.head_tokens[-1]
+    most = grid.head_tokens[-1]
     laps = watch.measure({n: _passes(specimen, n) for n in grid.head_tokens})
     peaks, _ = scale.weigh(_passes(specimen, most))
     return {
-        "embed": tables.curve(laps["embed"], less=traffic.reduce),
-        "embed_backward": tables.curve(laps["embed_backward"]),
-        "head": tables.curve(laps["head"], less=lambda n: traffic.head(n, trains=False)),
-        "head_train": tables.curve(laps["head_train"], less=lambda n: traffic.head(n, trains=True)),
+        "embed": curve(laps["embed"], less=traffic.reduce),
+        "embed_backward": curve(laps["embed_backward"]),
+        "head": curve(laps["head"], less=lambda n: traffic.head(n, trains=False)),
+        "head_train": curve(laps["head_train"], less=lambda n: traffic.head(n, trains=True)),
         "head_bytes": peaks["head"] / most,
         "head_train_bytes": peaks["head_train"] / most,
         **(
-            _NO_SAMPLER if specimen.shape.scores else _sampler(specimen, grid, watch, scale, tables)
+            _NO_SAMPLER
+            if specimen.shape.scores
+            else _sampler(specimen, grid, watch, scale, traffic)
         ),
     }
 
@@ -97,7 +100,7 @@ def _typical_loss(batch: Batch, output: Output) -> dict[str, Mean]:
 
 
 def _sampler(
-    specimen: Specimen, grid: Grid, watch: Stopwatch, scale: Scale, tables: Tables
+    specimen: Specimen, grid: Grid, watch: Stopwatch, scale: Scale, traffic: TpTraffic
 ) -> dict[str, Any]:
     plain, sizes, few = specimen.frozen, specimen.device.sizes, _TRUNCATED_SEQUENCES
     seconds = watch.measure({n: _sample(specimen, plain, n) for n in grid.head_sequences})["sample"]
@@ -111,13 +114,10 @@ def _sampler(
     cut = watch.measure({way: _sample(specimen, plain, few, ways[way]) for way in ways})["sample"]
     most = grid.head_sequences[-1]
     return {
-        "sample": tables.curve(seconds, less=tables.traffic.sampler),
-        "sample_repacked": tables.curve(repacked or seconds, less=tables.traffic.sampler),
+        "sample": curve(seconds, less=traffic.sampler),
+        "sample_repacked": curve(repacked or seconds, less=traffic.sampler),
         "sample_bytes": scale.weigh(_sample(specimen, plain, most))[0]["sample"] / most,
-        **{
-            f"{way}_seconds": tables.alone(max(0, cut[way] - cut["plain"])) / few
-            for way in _TRUNCATED
-        },
+        **{f"{way}_seconds": max(0, cut[way] - cut["plain"]) / few for way in _TRUNCATED},
     }
 
 

@@ -1,6 +1,6 @@
 """The sizes at which layers are measured. Each list ends where a run would take too long."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from search.costs.collectives import TpTraffic
@@ -16,7 +16,11 @@ SHORT_CONTEXT, LONG_CONTEXT = 32, 544
 _TOKENS = (4, 16, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384)
 _LENGTHS = (8, 64, 256, 1024, 4096, 16384)
 _SEQUENCES = (1, 2, 3, 4, 8, 16, 32, 64, 128, 256, 512)
-_LONGEST_RUN_SECONDS = {"cpu": 0.35, "cuda": 0.25}
+# Larger sizes are extrapolated, which holds once a size fills the device. So a run may take the
+# second time up to there, and only the first beyond.
+_RUN_SECONDS, _FILLING_RUN_SECONDS = 0.15, 1.5
+_FILLING_TOKENS = {"cpu": 512, "cuda": 4096}
+_FILLING_SEQUENCES = 64
 _MOST_TOKENS = {"cpu": 2048, "cuda": 16384}
 # Blocks take turns until they outweigh the processor's cache, as a whole model's do.
 _CACHE_BYTES = 48e6
@@ -37,15 +41,23 @@ class Grid:
 
 def grid_for(profile: Profile, shape: Shape, traffic: TpTraffic) -> Grid:
     tp, sizes = traffic.tp, SIZES[profile.device]
-    costs, longest = derive(profile, shape, tp), _LONGEST_RUN_SECONDS[profile.device]
+    costs, filling = derive(profile, shape, tp), _FILLING_TOKENS[profile.device]
     block_bytes = widths(shape, tp).block_elements * profile.element_bytes
     blocks = int(max(1, min(_CACHE_BYTES // block_bytes + 1, _MOST_BLOCKS, shape.layers // 2)))
     spent: list[float] = []
 
-    def affordable(ladder: Iterable[int], most: int, cost: Callable[[int], float]) -> list[int]:
-        """At least three sizes, since larger ones are extrapolated."""
-        allowed = [size for size in ladder if size <= most]
-        kept = [size for n, size in enumerate(allowed) if n < 3 or cost(size) <= longest]
+    def affordable(
+        ladder: Sequence[int], most: int, fills: int, cost: Callable[[int], float]
+    ) -> list[int]:
+        kept = [
+            size
+            for size in ladder
+            if size <= most
+            and (
+                size in ladder[:3]
+                or cost(size) <= (_RUN_SECONDS, _FILLING_RUN_SECONDS)[size <= fills]
+            )
+        ]
         spent.extend(map(cost, kept))
         return kept
 
@@ -62,16 +74,19 @@ def grid_for(profile: Profile, shape: Shape, traffic: TpTraffic) -> Grid:
     def decode(sequences: int) -> float:
         return blocks * (costs.decode(sequences) + 2 * traffic.reduce(sequences))
 
+    def head(tokens: int) -> float:
+        return costs.head(tokens) + costs.head_train(tokens)
+
     most = _MOST_TOKENS[profile.device]
     return Grid(
         blocks=blocks,
-        tokens=affordable(_TOKENS, most, passes),
-        lengths=affordable(_LENGTHS, most, attention),
-        sequences=affordable(_SEQUENCES, sizes.most_sequences, decode),
-        head_tokens=affordable(
-            _TOKENS, sizes.logit_tokens, lambda n: (costs.head(n) + costs.head_train(n)) / 2
+        tokens=affordable(_TOKENS, most, filling, passes),
+        lengths=affordable(_LENGTHS, most, 2 * filling, attention),
+        sequences=affordable(_SEQUENCES, sizes.most_sequences, _FILLING_SEQUENCES, decode),
+        head_tokens=affordable(_TOKENS, sizes.logit_tokens, filling, head),
+        head_sequences=affordable(
+            _SEQUENCES, sizes.most_sequences, _FILLING_SEQUENCES, costs.sample
         ),
-        head_sequences=affordable(_SEQUENCES, sizes.most_sequences, costs.sample),
         seconds=float(sum(spent)),
     )
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
 import torch
 
 from conf.cluster_keys import Cluster
@@ -28,15 +29,16 @@ def link_groups(cluster: Cluster) -> tuple[list[range], list[range]]:
 
 
 def measure_network(
-    network: Network, cluster: Cluster, watch: Stopwatch, assumed: costs.Network, slowdown: float
+    network: Network, cluster: Cluster, paced: Stopwatch, assumed: costs.Network
 ) -> costs.Network:
     """A kind of link that this job lacks stays as `assumed`."""
     nodes, pairs = link_groups(cluster)
     found, largest = assumed, _LARGEST[cluster.device]
     if nodes:
-        found = replace(found, within=_link(network, nodes, watch, largest, slowdown))
+        found = replace(found, within=_link(network, nodes, paced, largest))
     if pairs:
-        across = _link(network, pairs[:1], watch, largest, 1.0)
+        watch = Stopwatch(network)  # A wire's speed does not follow the CPU's.
+        across = _link(network, pairs[:1], watch, largest)
         size = int(across.send.sizes[-1])
         together = watch.measure({size: _traffic(network, pairs, size)})["send"][size]
         adapters = len(pairs) * across.send.values[-1] * _turns(size) / together
@@ -44,26 +46,29 @@ def measure_network(
     return found
 
 
-def _link(
-    network: Network, groups: list[range], watch: Stopwatch, largest: int, slowdown: float
-) -> costs.Link:
+def _link(network: Network, groups: list[range], watch: Stopwatch, largest: int) -> costs.Link:
     seconds: dict[str, dict[int, float]] = {name: {} for name in _OPERATIONS}
     for size in (size for size in _SIZES if size <= largest):
         laps = watch.measure({size: _traffic(network, groups, size)})
         for name in _OPERATIONS:
-            each = laps[name][size] / _turns(size) / slowdown
-            # Noise aside, more bytes never take less time.
-            seconds[name][size] = max([each, *seconds[name].values()])
+            seconds[name][size] = laps[name][size] / _turns(size)
         if seconds["all_reduce"][size] > _LONG_SECONDS:
             break
     batches = watch.measure({n: _traffic(network, groups, _SIZES[0], n) for n in (1, _MESSAGES)})
-    extra = max(0.0, batches["send"][_MESSAGES] - batches["send"][1]) / slowdown
+    extra = max(0.0, batches["send"][_MESSAGES] - batches["send"][1])
     return costs.Link(
         ranks=len(groups[0]),
         message_seconds=extra / (_MESSAGES - 1) / _turns(_SIZES[0]),
         measured=True,
-        **{name: Curve.of(each, each.__getitem__) for name, each in seconds.items()},
+        **{name: _rising(each) for name, each in seconds.items()},
     )
+
+
+def _rising(seconds: dict[int, float]) -> Curve:
+    """More bytes never take less time. Where noise says otherwise, the two sides meet halfway."""
+    times = np.array(list(seconds.values()))
+    above, below = np.maximum.accumulate(times), np.minimum.accumulate(times[::-1])[::-1]
+    return Curve(tuple(seconds), tuple(((above + below) / 2).tolist()))
 
 
 def _traffic(network: Network, groups: list[range], size: int, messages: int = 1) -> Experiment:

@@ -5,17 +5,16 @@ from dataclasses import replace
 
 import torch
 
-from profiler.stopwatch import Experiment, Stopwatch
+from profiler.stopwatch import Experiment, Stopwatch, middle_mean
 from runtime.network import Network
 from search.costs.curve import Curve
 from search.costs.profile import Rates
 
-_COPIED_ELEMENTS = {"cpu": 2**24, "cuda": 2**28}
+_COPIED_ELEMENTS = {"cpu": 2**23, "cuda": 2**28}
 _WIDTH, _MATRICES, _ROWS = 1024, 8, 96
-_CROWDING_PASSES = 9
 
 
-def measure_rates(network: Network, watch: Stopwatch, assumed: Rates, slowdown: float) -> Rates:
+def measure_rates(network: Network, watch: Stopwatch, assumed: Rates) -> Rates:
     """Copies into new buffers, as reallocation and reloading make them."""
     device = network.device
     source = device.empty(_COPIED_ELEMENTS[device.place.type]).zero_()
@@ -27,25 +26,35 @@ def measure_rates(network: Network, watch: Stopwatch, assumed: Rates, slowdown: 
         device.empty(len(source)).copy_(room, non_blocking=True)
         yield "host"
 
-    rates = {
-        lap: source.nbytes * slowdown / each[0] for lap, each in watch.measure({0: run}).items()
-    }
-    return replace(assumed, memory=2 * rates["memory"], host=rates["host"])
+    laps = watch.measure({0: run}, passes=5)
+    return replace(
+        assumed, memory=2 * source.nbytes / laps["memory"][0], host=source.nbytes / laps["host"][0]
+    )
 
 
-def measure_crowding(network: Network, watch: Stopwatch, ranks_on_host: int) -> Curve:
-    """The slowdown by the number of busy ranks, where they share cores or memory channels."""
-    counts = sorted({min(2**n, ranks_on_host) for n in range(ranks_on_host.bit_length() + 1)})
-    weights = [network.device.empty(_WIDTH, _WIDTH).fill_(1 / _WIDTH) for _ in range(_MATRICES)]
-    rows = network.device.empty(_ROWS, _WIDTH).fill_(1)
+class Crowding:
+    """The slowdown by the number of busy ranks on a host. It drifts, so sample it now and then."""
 
-    def work(busy: int) -> Experiment:
+    def __init__(self, network: Network, ranks_on_host: int) -> None:
+        self._watch, self._place = Stopwatch(network), network.rank % ranks_on_host
+        counts = sorted({min(2**n, ranks_on_host) for n in range(ranks_on_host.bit_length() + 1)})
+        self._seconds: dict[int, list[float]] = {busy: [] for busy in counts}
+        self._weights = [torch.ones(_WIDTH, _WIDTH) for _ in range(_MATRICES)]
+        self._rows = torch.ones(_ROWS, _WIDTH)
+
+    def sample(self) -> None:
+        experiments = {busy: self._work(busy) for busy in self._seconds}
+        for busy, seconds in self._watch.measure(experiments, passes=2)["work"].items():
+            self._seconds[busy].append(seconds)
+
+    def curve(self) -> Curve:
+        usual = {busy: middle_mean(seconds) for busy, seconds in self._seconds.items()}
+        return Curve.of(usual, lambda busy: max(usual[n] for n in usual if n <= busy) / usual[1])
+
+    def _work(self, busy: int) -> Experiment:
         def run() -> Iterator[str]:
-            for weight in 2 * weights if network.rank % ranks_on_host < busy else ():
-                torch.nn.functional.linear(rows, weight)
+            for weight in self._weights if self._place < busy else ():
+                torch.nn.functional.linear(self._rows, weight)
             yield "work"
 
         return run
-
-    seconds = watch.measure({busy: work(busy) for busy in counts}, _CROWDING_PASSES)["work"]
-    return Curve.of(counts, lambda busy: max(seconds[n] for n in counts if n <= busy) / seconds[1])

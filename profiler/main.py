@@ -28,7 +28,7 @@ def serve(request: Request) -> None:
 
     def measure() -> Profile:
         with world.device.enter_thread():
-            return Profiler(request, world.network, say).measure(one_host=one_host)
+            return Profiler(request, world.network, say, one_host=one_host).measure()
 
     # As in a run, a second thread computes while this one polls for messages.
     post, measuring = Post(world.mpi), ThreadPoolExecutor(1).submit(measure)

@@ -11,12 +11,12 @@ from profiler.blocks import measure_blocks
 from profiler.ends import measure_ends
 from profiler.grid import grid_for
 from profiler.links import link_groups, measure_network
-from profiler.machine import measure_crowding, measure_rates
+from profiler.machine import Crowding, measure_rates
 from profiler.request import Request
 from profiler.scale import Scale
 from profiler.specimens import Specimen
-from profiler.stopwatch import Stopwatch
-from profiler.tables import Tables
+from profiler.stopwatch import Pace, Stopwatch
+from profiler.tables import slowed
 from runtime.network import Mesh, Network
 from search.costs.collectives import TpTraffic
 from search.costs.datasheet import datasheet, find_card
@@ -29,18 +29,30 @@ from search.plan.shape import Shape
 class Profiler:
     """Every rank runs the same steps, and ends with the same profile."""
 
-    def __init__(self, request: Request, network: Network, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, request: Request, network: Network, say: Callable[[str], None], *, one_host: bool
+    ) -> None:
         self._request, self._network, self._say = request, network, say
         self._cluster = request.config.cluster
         self._started = time.monotonic()
         self._connect()
-        self._watch = Stopwatch(network)
+        self._pace = Pace() if self._cluster.device == "cpu" else None
+        self._watch = Stopwatch(network, self._pace)
         self._scale = Scale(request.config, network.device, self._watch)
+        sharing = self._cluster.devices if one_host else self._cluster.devices_per_node
+        self._crowding, self._one_host = self._pace and Crowding(network, sharing), one_host
         # Models that differ only in their head share their blocks' measurements.
         self._blocks: dict[tuple[str, int], dict[str, Any]] = {}
 
-    def measure(self, *, one_host: bool) -> Profile:
-        profile = self._machine(one_host)
+    def measure(self) -> Profile:
+        self._report("devices and links")
+        profile = self._assumed()
+        profile = replace(
+            profile,
+            source="measured",
+            rates=measure_rates(self._network, self._watch, profile.rates),
+            network=measure_network(self._network, self._cluster, self._watch, profile.network),
+        )
         layers = {
             layer_key(shape): tuple(
                 self._layers(profile, shape, tp) for tp in self._request.tp_degrees(shape)
@@ -48,7 +60,13 @@ class Profiler:
             for shape in self._request.shapes
         }
         self._report("done")
-        return replace(profile, layers=layers)
+        profile = replace(profile, layers=layers)
+        if not (self._pace and self._crowding):
+            return profile
+        # All ranks were busy. The profile holds what one takes alone, at the CPU's usual pace.
+        crowding = self._crowding.curve()
+        profile = replace(profile, crowding=crowding, one_host=self._one_host)
+        return slowed(profile, self._pace.usual / crowding.values[-1])
 
     def _connect(self) -> None:
         nodes, pairs = link_groups(self._cluster)
@@ -58,21 +76,6 @@ class Profiler:
         ]
         peers = [rank for group in nodes + pairs if self._network.rank in group for rank in group]
         self._network.connect([*nodes, *pairs, *tp_groups], peers)
-
-    def _machine(self, one_host: bool) -> Profile:
-        cluster, network, watch = self._cluster, self._network, self._watch
-        self._report("devices and links")
-        profile = self._assumed()
-        if cluster.device == "cpu":
-            sharing = cluster.devices if one_host else cluster.devices_per_node
-            crowding = measure_crowding(network, watch, sharing)
-            profile = replace(profile, crowding=crowding, one_host=one_host)
-        return replace(
-            profile,
-            source="measured",
-            rates=measure_rates(network, watch, profile.rates, _slowdown(profile)),
-            network=measure_network(network, cluster, watch, profile.network, _slowdown(profile)),
-        )
 
     def _assumed(self) -> Profile:
         """The nearest datasheet sizes the grid, and fills in what is not measured."""
@@ -95,17 +98,19 @@ class Profiler:
         links = Traffic(profile.network, Layout(tp=tp), self._cluster.devices_per_node)
         traffic = TpTraffic(links, shape, profile)
         grid = grid_for(profile, shape, traffic)
-        tools = grid, self._watch, self._scale, Tables(traffic, _slowdown(profile))
+        watch = Stopwatch(self._network) if links.crosses(tp) else self._watch
+        tools = grid, watch, self._scale, traffic
         body = layer_key(replace(shape, scores=True, vocab=1)), tp
         if body not in self._blocks:
             self._blocks[body] = measure_blocks(Specimen.blocks(shape, grid.blocks, mesh), *tools)
+            self._sample_crowding()
         ends = measure_ends(Specimen.ends(shape, mesh), *tools)
         return LayerCosts(tp=tp, **self._blocks[body], **ends)
 
     def _report(self, news: str) -> None:
         self._say(f"profiling, {time.monotonic() - self._started:3.0f} s: {news}")
+        self._sample_crowding()
 
-
-def _slowdown(profile: Profile) -> float:
-    """With all ranks busy, as they are while layers are timed."""
-    return profile.crowding.values[-1] if profile.crowding else 1.0
+    def _sample_crowding(self) -> None:
+        if self._crowding:
+            self._crowding.sample()

@@ -16,7 +16,7 @@ from runtime.network import Mesh
 from runtime.training.gradients import Gradients
 from runtime.training.optimizer import Optimizer
 from search.plan.shape import Shape
-from search.plan.shards import VOCAB_BLOCK
+from search.plan.shards import VOCAB_BLOCK, share
 
 _WEIGHT_SPREAD = 0.03
 
@@ -57,6 +57,12 @@ class Specimen:
 
     def random(self, *size: int) -> torch.Tensor:
         return self.device.empty(*size).uniform_(-1, 1)
+
+    def heads(self, tokens: int) -> list[torch.Tensor]:
+        """This tp part's queries, keys and values."""
+        own = share(self.shape, self.mesh.layout.tp, self.mesh.part)
+        counts = len(own.heads), len(own.kv_heads), len(own.kv_heads)
+        return [self.random(tokens, count, self.shape.head_dim) for count in counts]
 
     def decoding(self, stage: Stage, sequences: int, context: int) -> tuple[Cache, Wave]:
         each = context // self.device.sizes.page_tokens + 1

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -19,30 +19,62 @@ LEAST_SECONDS = 0.015
 _MOST_REPEATS = 50
 
 
+class Pace:
+    """Follows a CPU whose speed swings, as a shared or a virtual one's does, by a fixed task."""
+
+    def __init__(self) -> None:
+        self._rows, self._weight = torch.ones(48, 256), torch.ones(512, 256)
+        self._unit = min(self._task() for _ in range(30))
+        self._seen: list[float] = []
+
+    def now(self) -> float:
+        """How much slower it is than at its first best."""
+        return min(self._task(), self._task()) / self._unit
+
+    def note(self, pace: float) -> None:
+        self._seen.append(pace)
+
+    @property
+    def usual(self) -> float:
+        return middle_mean(self._seen)
+
+    def _task(self) -> float:
+        started = time.thread_time()
+        for _ in range(4):
+            torch.nn.functional.linear(self._rows, self._weight).sigmoid_().sum(1).neg()
+        return time.thread_time() - started
+
+
 class Stopwatch:
-    def __init__(self, network: Network) -> None:
+    """With a `pace`, it gives the times that the CPU would have taken at a pace of 1."""
+
+    def __init__(self, network: Network, pace: Pace | None = None) -> None:
         self._device, self._everyone = network.device, network.group(range(network.size))
+        self._pace = pace
 
     def measure(
         self, experiments: Mapping[Key, Experiment], passes: int = PASSES
     ) -> dict[str, dict[Key, float]]:
-        """Seconds by lap and experiment: each rank's median over the passes, and their largest.
+        """Seconds by lap and experiment: the median over the passes, on the slowest rank.
 
         Every pass goes through all the experiments, so that a slow moment spoils none of them.
         """
-        for experiment in experiments.values():
-            self._laps(experiment, 1)  # Kernels are chosen, and memory is mapped, on first use.
         repeats = dict.fromkeys(experiments, 1)
         samples: dict[tuple[str, Key], list[float]] = defaultdict(list)
-        for _ in range(passes):
+        for _ in range(1 + passes):
             for key, experiment in experiments.items():
-                self.largest([0.0])
-                started = time.perf_counter()
-                for lap, seconds in self._laps(experiment, repeats[key]).items():
-                    samples[lap, key].append(seconds)
-                [each] = self.largest([(time.perf_counter() - started) / repeats[key]])
-                repeats[key] = int(np.clip(LEAST_SECONDS / each + 1, 1, _MOST_REPEATS))
-        medians = self.largest([float(np.median(each)) for each in samples.values()])
+                [before] = self.largest([self._pace.now() if self._pace else 1])
+                laps = self._laps(experiment, repeats[key])
+                seconds, after = self.largest(
+                    [sum(laps.values()), self._pace.now() if self._pace else 1]
+                )
+                if self._pace:
+                    self._pace.note((before + after) / 2)
+                for lap in laps:
+                    samples[lap, key].append(laps[lap] / ((before + after) / 2))
+                repeats[key] = int(np.clip(LEAST_SECONDS / seconds + 1, 1, _MOST_REPEATS))
+        # The first pass chooses kernels, captures graphs and maps memory.
+        medians = self.largest([float(np.median(each[1:])) for each in samples.values()])
         found: dict[str, dict[Key, float]] = defaultdict(dict)
         for (lap, key), seconds in zip(samples, medians, strict=True):
             found[lap][key] = seconds
@@ -51,7 +83,7 @@ class Stopwatch:
     def largest(self, values: list[float]) -> list[float]:
         """Over all ranks, which also wait for each other here."""
         own = self._device.tensor(values, torch.float64)
-        return self._everyone.all_gather(own).amax(0).tolist()
+        return self._everyone.all_gather(own).amax(0).tolist() if values else []
 
     def _laps(self, experiment: Experiment, repeats: int) -> dict[str, float]:
         laps: dict[str, float] = defaultdict(float)
@@ -63,3 +95,9 @@ class Stopwatch:
                 laps[lap] += (now - last) / repeats
                 last = now
         return laps
+
+
+def middle_mean(values: Sequence[float]) -> float:
+    """Of the middle half."""
+    quarter = len(values) // 4
+    return float(np.mean(sorted(values)[quarter : len(values) - quarter]))

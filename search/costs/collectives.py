@@ -7,7 +7,7 @@ from search.plan.shape import Shape
 
 
 class TpTraffic:
-    """Seconds by tokens. The profiler takes them out of its timings, and the estimator adds them."""
+    """Seconds by tokens. The profiler takes them out of its timings; the estimator adds them."""
 
     def __init__(self, links: Traffic, shape: Shape, profile: Profile) -> None:
         self.tp, self._links, self._scores = links.layout.tp, links, shape.scores

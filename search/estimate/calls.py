@@ -23,6 +23,8 @@ _OPTIONS = {
 # Guesses for the host's Python, until a run has shown better: for a token, and for a sample.
 _TOKEN_SECONDS = 1e-7
 _TEXT_SECONDS = 1e-4
+# For the small tensors that are not counted one by one.
+_MEMORY_MARGIN = 1.03
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,7 +84,8 @@ class Prices:
         stages, pinned = Stages(problem, call, layout), self._pinned.get(call.name, {})
         options = _OPTIONS[call.kind](stages, problem.samples(call), pinned)
         seconds = options.seconds + self._fetch_seconds(call, stages)
-        options = replace(options, seconds=seconds * problem.lessons.factors.get(call.name, 1.0))
+        seconds *= problem.lessons.factors.get(call.name, 1.0)
+        options = replace(options, seconds=seconds, work=options.work * _MEMORY_MARGIN)
         fits = (options.work <= self._holdings.room_alone(call, layout)).all(axis=1)
         floor = float(options.seconds[fits].min()) if fits.any() else inf
         return Priced(options.worthwhile(), floor)

@@ -146,7 +146,7 @@ def _training_memory(
 
 
 def _temporaries(stages: Stages) -> tuple[float, float, float]:
-    """Bytes that do not grow with tokens: in a block's backward pass, the head's, and after both."""
+    """Bytes that do not grow with tokens: in a block's backward pass, the head's, and after."""
     layout, shape, own, size = stages.layout, stages.shape, stages.widths, stages.element_bytes
     table = own.vocab * shape.hidden
     # A weight's gradient is added in place only in fp32, and not by megatron's layers.
