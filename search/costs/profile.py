@@ -53,6 +53,8 @@ class Techniques:
 
     graph_capture: bool = True
     sequence_parallel: bool = False
+    # By kind of call, where a runtime has this fixed rule in place of micro_batch_tokens.
+    micro_batches_per_stage: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,7 +113,7 @@ class Profile:
     memory_gb: float
     rates: Rates
     overheads: Overheads
-    techniques: Techniques = Techniques()
+    techniques: Techniques = field(default_factory=Techniques)
     network: Network
     # CPU ranks share cores and memory: how much slower each is, by the number that are busy.
     crowding: Curve | None = None

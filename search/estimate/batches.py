@@ -7,8 +7,12 @@ import numpy as np
 from search.costs.curve import Numbers
 from search.estimate.lengths import Lengths
 
-# The numbers of parts that are worth trying.
-LADDER = np.unique(np.concatenate([2 ** np.arange(17), 3 * 2 ** np.arange(15), [5, 7, 10]]))
+_LADDER = np.unique(np.concatenate([2 ** np.arange(21), 3 * 2 ** np.arange(19), [5, 7, 10]]))
+
+
+def ladder(count: int) -> np.ndarray:
+    """The numbers of parts that are worth trying for so many things."""
+    return _LADDER[: np.searchsorted(_LADDER, count) + 1]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -74,10 +78,9 @@ class Samples:
         even = (self.units / dp + 0.25 * min(1, spread / mean)) / share.units
         return replace(share, stretch=max(longest, even))
 
-    def limits(self) -> np.ndarray:
-        """The values of micro_batch_tokens that are worth trying."""
-        counts = -(-self.units // LADDER[: np.searchsorted(LADDER, self.units) + 1]) * self.together
-        counts = np.unique(counts)
+    def limits(self, parts: np.ndarray) -> np.ndarray:
+        """The values of micro_batch_tokens that, as a rule, make so many micro-batches."""
+        counts = np.unique(-(-self.units // parts) * self.together)
         rows = np.ceil(self.rows(counts))
         mean = self.stretch * (rows * self.prompts.mean + counts * self.responses.mean)
         deviation = np.sqrt(rows * self.prompts.variance + counts * self.responses.variance)

@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from search.costs.curve import Numbers
-from search.estimate.batches import LADDER, MicroBatches, Samples
+from search.estimate.batches import MicroBatches, Samples, ladder
 from search.estimate.decoding import decode
 from search.estimate.lengths import Lengths
 from search.estimate.options import Options, Pinned, choices
@@ -37,7 +37,7 @@ def generation_options(stages: Stages, samples: Samples, pinned: Pinned) -> Opti
     prompts = replace(
         own, count=int(np.ceil(own.rows(own.count))), per_row=1, responses=_NO_RESPONSES
     )
-    limits = choices(pinned, "micro_batch_tokens", prompts.limits())
+    limits = stages.limits(prompts, pinned)
     cache = np.repeat(np.arange(len(caches)), len(limits))
     limits, running = np.tile(limits, len(caches)), running[cache]
 
@@ -83,7 +83,7 @@ def _caches(stages: Stages, own: Samples, pinned: Pinned) -> tuple[np.ndarray, .
     sizes = stages.problem.sizes
     pages = _pages(own.prompts, own.responses.most, own.per_row, sizes.page_tokens)
     most = min(own.count, sizes.most_sequences * stages.layout.pp)
-    counts = -(-own.count // LADDER[: np.searchsorted(LADDER, own.count) + 1])
+    counts = -(-own.count // ladder(own.count))
     caches = _cache_pages(own, pages, np.unique(np.minimum(counts, most))) * sizes.page_tokens
     # Where prompts vary, only a stated size bounds the memory.
     if most == own.count and not own.prompts.varies:

@@ -14,7 +14,7 @@ _READOUT_BYTES = 64
 
 def inference_options(stages: Stages, samples: Samples, pinned: Pinned) -> Options:
     own, costs, call = samples.replica(stages.layout.dp), stages.costs, stages.call
-    limits = choices(pinned, "micro_batch_tokens", own.limits())
+    limits = stages.limits(own, pinned)
     batches = stages.fed(own.micro_batches(limits, stages.window))
     each = stages.through(
         stages.forward(batches),
@@ -44,7 +44,7 @@ def inference_options(stages: Stages, samples: Samples, pinned: Pinned) -> Optio
 def training_options(stages: Stages, samples: Samples, pinned: Pinned) -> Options:
     train, costs = stages.problem.config.train, stages.costs
     own = samples.part(train.minibatches).replica(stages.layout.dp)
-    limits = choices(pinned, "micro_batch_tokens", own.limits())
+    limits = stages.limits(own, pinned)
     modes = choices(pinned, "recompute", np.array([False, True])).astype(bool)
     limits, recompute = np.tile(limits, len(modes)), np.repeat(modes, len(limits))
     batches = stages.fed(own.micro_batches(limits, stages.window))

@@ -8,7 +8,8 @@ from search.costs.collectives import TpTraffic
 from search.costs.curve import Curve, Numbers
 from search.costs.network import Traffic
 from search.costs.parts import layer_counts, widths
-from search.estimate.batches import MicroBatches, Samples
+from search.estimate.batches import MicroBatches, Samples, ladder
+from search.estimate.options import Pinned, choices
 from search.estimate.problem import Problem
 from search.plan.graph import Call
 from search.plan.placement import Layout
@@ -42,6 +43,12 @@ class Stages:
         self.cached_bytes = 2 * self.widths.keys * self.element_bytes
         everywhere = len(self.shape.windowed_layers) == self.shape.layers
         self.window = self.shape.window if everywhere else None
+
+    def limits(self, samples: Samples, pinned: Pinned) -> np.ndarray:
+        """The values of micro_batch_tokens to try."""
+        if each := self.profile.techniques.micro_batches_per_stage.get(self.call.kind):
+            return samples.limits(np.array([each * self.layout.pp]))
+        return choices(pinned, "micro_batch_tokens", samples.limits(ladder(samples.units)))
 
     def fed(self, batches: MicroBatches) -> MicroBatches:
         """An answer's last token predicts nothing, so only a model that scores is fed it."""
