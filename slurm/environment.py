@@ -23,7 +23,11 @@ _FOR_ALL_RANKS = {
     "MPICH_GPU_SUPPORT_ENABLED": "0",
 }
 # glibc then keeps freed tensors' pages, and does not fault them in again.
-_FOR_CPU_RANKS = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 34)}
+_FOR_CPU_RANKS = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 34),
+    "MALLOC_ARENA_MAX": "1",
+}
 # MPICH needs none of this. Open MPI would bind each rank to one core, and refuse to share cores.
 _FOR_MPIEXEC = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
