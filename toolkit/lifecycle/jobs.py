@@ -19,6 +19,7 @@ from toolkit.lifecycle.run import Run, Stage
 _SUPERVISOR = "toolkit.lifecycle.supervisor"
 # Starting the ranks and loading the weights, which the plan does not predict.
 _START_SECONDS = 600
+_SEARCH_MEMORY_GB = 4
 
 
 def ranks_program(config: Config, run: Run) -> list[str]:
@@ -48,6 +49,29 @@ def training_job(config: Config, run: Run, predicted: Prediction) -> Job:
     )
 
 
+def search_job(
+    config: Config,
+    name: str,
+    command: Sequence[str],
+    logs: Path,
+    seconds: float,
+    after: Sequence[str] = (),
+) -> Job:
+    """One CPU for `seconds` of searching; and one GPU, unless the site names another partition."""
+    small = replace(config.cluster, nodes=1, devices_per_node=1, cpus_per_device=1, memory_gb=None)
+    if partition := config.cluster.search_partition:
+        small = replace(small, partition=partition, device="cpu", constraint=None, sbatch_args=[])
+    return Job(
+        name=name,
+        cluster=small,
+        command=["env", "HF_HUB_OFFLINE=1", *command],
+        logs=logs,
+        time=batch.time_for(small, 2 * seconds + _START_SECONDS),
+        memory_gb=None if config.cluster.memory_gb == 0 else _SEARCH_MEMORY_GB,
+        after_success=after,
+    )
+
+
 def described(job: Job, config: Config, run: Run) -> Job:
     """The job with a comment that shows the srun line, as far as this node can tell it."""
     command = mpi.start_command(batch.with_cpus(config.cluster), ranks_program(config, run))
@@ -71,12 +95,18 @@ def submit_run(run: Run, *, after_end: Sequence[str] = ()) -> str:
 
 
 def submit_array(
-    runs: Sequence[Run], folder: Path, *, at_once: int | None = None, after_end: Sequence[str] = ()
+    runs: Sequence[Run],
+    folder: Path,
+    *,
+    at_once: int | None = None,
+    after_end: Sequence[str] = (),
+    main: str = _SUPERVISOR,
 ) -> list[str]:
     """Queue written run folders that share their `cluster` keys; the ids of the arrays.
 
     Each task asks for the most time and memory that any run needs. Where Slurm's limit on an
     array's size takes several, each waits for the one before, so that `at_once` holds overall.
+    `main` is the module that a task runs, with the supervisor's arguments.
     """
     size, arrays = batch.largest_array(), []
     for start in range(0, len(runs), size):
@@ -88,7 +118,7 @@ def submit_array(
         array = replace(
             max(jobs, key=lambda job: slurm_seconds(job.time)),
             name=name,
-            command=python_module(_SUPERVISOR, "--array", listing),
+            command=python_module(main, "--array", listing),
             logs=folder,
             memory_gb=max(job.memory_gb or 0 for job in jobs),
             tasks=len(part),

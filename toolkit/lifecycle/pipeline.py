@@ -13,7 +13,6 @@ from conf.errors import InputError
 from conf.schema import Config
 from search.plan.plan import Prediction
 from slurm import batch, discovery, mpi, queue
-from slurm.batch import Job
 from slurm.commands import SlurmError
 from slurm.environment import python_module
 from toolkit import cli, planning
@@ -25,8 +24,6 @@ from toolkit.lifecycle.resume import Resumption, check_resume
 from toolkit.lifecycle.run import Outcome, Run, RunError
 from toolkit.lifecycle.standing import Standing, reachable_standing, standing_of, with_outcome
 from toolkit.lifecycle.supervisor import supervise
-
-_SEARCH_MEMORY_GB = 4
 
 
 def launch(checked: Checked, *, in_search_job: bool = False) -> Standing:
@@ -45,7 +42,7 @@ def launch(checked: Checked, *, in_search_job: bool = False) -> Standing:
         if resumption.finished:
             say(f"This run has finished {resumption.step} steps. A larger train.steps extends it.")
             return replace(standing, state="finished", message="", details="")
-        _check_slurm(config, run, here)
+        check_slurm(config, run, here)
         run.forget_ending()
         if resumption.step:
             say(f"Resuming from step {resumption.step}.")
@@ -113,7 +110,7 @@ def _resumption(checked: Checked, run: Run) -> Resumption:
     return check_resume(run, checked.config, checked.inputs, set(checked.graph.placed))
 
 
-def _check_slurm(config: Config, run: Run, here: bool) -> None:
+def check_slurm(config: Config, run: Run, here: bool) -> None:
     """A request that Slurm will refuse is better refused before the profiling job."""
     if config.cluster.launcher == "local":
         mpi.find_mpiexec()
@@ -157,18 +154,9 @@ def _submit_search(checked: Checked, run: Run) -> None:
     if not profiling.find_profile(checked):
         after = profiling.queued_profiling_job(run) or profiling.submit_profiling_job(checked, run)
     config.save(saved := run.logs / "search-config.yaml")
-    small = replace(config.cluster, nodes=1, devices_per_node=1, cpus_per_device=1, memory_gb=None)
-    if partition := config.cluster.search_partition:
-        small = replace(small, partition=partition, device="cpu", constraint=None, sbatch_args=[])
-    job = Job(
-        name=run.job_name("search"),
-        cluster=small,
-        command=["env", "HF_HUB_OFFLINE=1", *python_module("toolkit.lifecycle.pipeline", saved)],
-        logs=run.logs,
-        time=batch.time_for(small, 2 * config.search.seconds + 600),
-        memory_gb=None if config.cluster.memory_gb == 0 else _SEARCH_MEMORY_GB,
-        after_success=[after] if after else [],
-    )
+    name, command = run.job_name("search"), python_module("toolkit.lifecycle.pipeline", saved)
+    waits = [after] if after else []
+    job = jobs.search_job(config, name, command, run.logs, config.search.seconds, waits)
     job_id = jobs.submit(run, "search", job, after=after)
     say(f"Submitted search job {job_id}, which will submit the training job. You can log out.")
 

@@ -36,7 +36,7 @@ def obtain_profile(checked: "Checked", run: Run, *, here: bool) -> "Profile":
             return profile
     if here:
         cluster, program, _ = _request(checked, run)
-        say(f"Profiling {cluster.devices} devices. The result is cached for later runs.")
+        say("Profiling the devices. The result is cached for later runs.")
         how = f"exit status {once.run_once(cluster, program, run.profile_log, relay)}"
     else:
         job = submit_profiling_job(checked, run)
