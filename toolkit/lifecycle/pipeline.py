@@ -20,7 +20,7 @@ from toolkit.inputs import Checked
 from toolkit.lifecycle import jobs, profiling, stages
 from toolkit.lifecycle.display import relay, say
 from toolkit.lifecycle.locks import holding, is_held
-from toolkit.lifecycle.resume import Resumption, check_resume
+from toolkit.lifecycle.resume import Resumption, check_resume, differences
 from toolkit.lifecycle.run import Outcome, Run, RunError
 from toolkit.lifecycle.standing import Standing, reachable_standing, standing_of, with_outcome
 from toolkit.lifecycle.supervisor import supervise
@@ -36,8 +36,8 @@ def launch(checked: Checked, *, in_search_job: bool = False) -> Standing:
         resumption = _resumption(checked, run)
         if not alone or (busy and not (in_search_job and standing.job == queue.own_job())):
             say("This run is already under way; no second job is started.")
-            if resumption.changes:
-                say(f"To apply {'; '.join(resumption.changes)}: stop it, and launch again.")
+            for change in differences(run, config).values():
+                say(f"  not applied, unless you stop it and launch again: {change}")
             return standing
         if resumption.finished:
             say(f"This run has finished {resumption.step} steps. A larger train.steps extends it.")

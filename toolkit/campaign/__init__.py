@@ -1,0 +1,1 @@
+"""Runs a grid of launches, and keeps one table of their results."""

@@ -1,0 +1,48 @@
+"""Run a grid of launches, and collect their results in run_dir/results.csv.
+
+  python -m toolkit.campaign examples/campaigns/small.yaml
+  python -m toolkit.campaign FILE.yaml cluster=h100 cluster.account=ACCOUNT max_gpu_hours=200
+
+The file holds `run_dir`, `base` (launch keys for every cell) and `grid` (a key to its list of
+values). The settings below go in the file or on the command line; any other KEY=VALUE is added
+to `base`. The same command again does only what is missing.
+Exit status: 0 done or submitted; 1 a cell has failed; 2 bad input.
+"""
+
+import json
+import sys
+from contextlib import nullcontext, redirect_stdout
+from pathlib import Path
+
+from conf.keys import walk
+from toolkit import cli
+from toolkit.campaign.settings import Settings
+
+
+def main(argv: list[str]) -> int:
+    parser = cli.config_parser("campaign", __doc__)
+    parser.usage = "%(prog)s [-h] [--config-dir DIR] [--config-name NAME] FILE.yaml [KEY=VALUE ...]"
+    parser.epilog = "settings, with their defaults:\n" + "\n".join(
+        f"  {name}={cli.default_of(item)}\n      {cli.meaning_of(item)}"
+        for name, item in walk(Settings)
+    )
+    arguments = parser.parse_intermixed_args(argv)
+    if not arguments.overrides:
+        parser.error("name the campaign's file")
+    file, *overrides = arguments.overrides
+
+    from toolkit.campaign import display, running
+    from toolkit.campaign.file import read_campaign
+
+    spec = read_campaign(Path(file), overrides, arguments.config_dir, arguments.config_name)
+    with redirect_stdout(sys.stderr) if spec.settings.json else nullcontext():
+        campaign, ledger = running.carry_out(spec)
+    if spec.settings.json:
+        print(json.dumps(display.summary(campaign, ledger)))
+    asked_to_run = not (spec.settings.dry_run or spec.settings.stop)
+    submitted = any(row.under_way for row in ledger.rows.values())
+    return int(asked_to_run and not submitted and any(r.failed for r in ledger.rows.values()))
+
+
+if __name__ == "__main__":
+    cli.run(main)

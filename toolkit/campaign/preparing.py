@@ -1,0 +1,141 @@
+"""Takes cells up to their jobs: checks, profiles and plans them, and writes their folders."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from conf.errors import InputError
+from profiler import cache
+from search.costs.datasheet import datasheet
+from search.plan.plan import Plan, load_plan
+from slurm.commands import SlurmError
+from toolkit.campaign.cells import Cell
+from toolkit.campaign.ledger import Campaign
+from toolkit.campaign.row import Row
+from toolkit.inputs import Checked
+from toolkit.lifecycle import pipeline, profiling, stages
+from toolkit.lifecycle.display import say
+from toolkit.lifecycle.resume import NAMED_PLANS, check_resume
+from toolkit.lifecycle.run import Run, RunError
+from toolkit.planning import NoFit, Profile
+
+_NEWS_SECONDS = 20
+
+
+class Preparation:
+    """Each stage sets aside the cells that it cannot take further, with the reason in `rows`."""
+
+    def __init__(
+        self, campaign: Campaign, cells: Sequence[Cell], rows: dict[str, Row], *, dry_run: bool
+    ) -> None:
+        """Of `cells`, those whose row is `planned` are prepared."""
+        self._campaign, self._rows, self._dry_run = campaign, rows, dry_run
+        self._tasks: dict[str, list[Cell]] = defaultdict(list)
+        self._relatives: dict[str, list[str]] = defaultdict(list)
+        self._checked: dict[str, Checked] = {}
+        self.notes: dict[str, None] = {}
+        for cell in cells:
+            self._relatives[cell.task].append(cell.name)
+            if cell.config and rows[cell.name].state == "planned":
+                self._tasks[cell.task].append(cell)
+
+    def check(self) -> None:
+        accepted = set()
+        for task in self._with_news("Checked"):
+            with self._or_set_aside(task):
+                config = self._tasks[task][0].config
+                assert config
+                self._checked[task] = stages.check(config)
+                if not self._dry_run and repr(config.cluster) not in accepted:
+                    run = Run(str(config.run_dir))
+                    pipeline.check_slurm(config, run, pipeline.runs_here(config))
+                    accepted.add(repr(config.cluster))
+
+    def unprofiled(self) -> Iterator[tuple[list[str], Checked, Run]]:
+        """For each kind of node: its tasks, all their shapes as one request, and a folder."""
+        kinds: dict[str, list[str]] = defaultdict(list)
+        for task in self._tasks:
+            checked = self._checked[task]
+            if checked.config.profile == "auto" and not profiling.find_profile(checked):
+                kinds[str(cache.own_file(checked.config))].append(task)
+        for tasks in kinds.values():
+            first = self._checked[tasks[0]]
+            shapes = {f"{t} {m}": s for t in tasks for m, s in self._checked[t].shapes.items()}
+            name = cache.own_file(first.config).stem
+            yield tasks, replace(first, shapes=shapes), Run(self._campaign.logs / name)
+
+    def profile(self) -> None:
+        for tasks, checked, run in self.unprofiled():
+            with self._or_set_aside(*tasks):
+                profiling.obtain_profile(checked, run, here=pipeline.runs_here(checked.config))
+
+    def plan(self) -> None:
+        """Folders are written as their plans are found, so an interruption loses one search."""
+        for task in self._with_news("Planned"):
+            with self._or_set_aside(task):
+                checked = self._checked[task]
+                plan, profile = self._earlier_plan(task) or self._new_plan(checked)
+                for cell in self._tasks[task]:
+                    assert cell.config
+                    self._settle(cell, replace(checked, config=cell.config), plan, profile)
+
+    def _earlier_plan(self, task: str) -> tuple[Plan, Profile] | None:
+        """A repeat that is added later runs the plan of the others."""
+        if self._checked[task].config.plan in NAMED_PLANS:
+            for run in map(self._campaign.run, self._relatives[task]):
+                if run.config.exists() and not ((end := run.outcome()) and end.state == "failed"):
+                    return load_plan(run.plan)[0], Profile.load(run.profile)
+        return None
+
+    def _new_plan(self, checked: Checked) -> tuple[Plan, Profile]:
+        profile = profiling.find_profile(checked)
+        if not profile:
+            self.notes["The campaign will profile first, and then plan anew."] = None
+            profile = datasheet(checked.config)
+        choice = stages.choose_plan(checked, profile)
+        self.notes |= dict.fromkeys(choice.notes)
+        return choice.plan, profile
+
+    def _settle(self, cell: Cell, checked: Checked, plan: Plan, profile: Profile) -> None:
+        config, run = checked.config, self._campaign.run(cell.name)
+        try:
+            kept = check_resume(run, config, checked.inputs, set(checked.graph.placed)).plan
+        except InputError as error:
+            self._change(cell, state="invalid", reason=str(error))
+            return
+        if not self._dry_run:
+            stages.write_run(checked, kept or plan, None if kept else profile)
+        predicted = (kept or plan).predicted
+        seconds = config.train.steps * predicted.step_seconds
+        self._change(
+            cell,
+            predicted_step_seconds=predicted.step_seconds,
+            predicted_peak_memory_gb=max(predicted.peak_memory_gb),
+            predicted_gpu_hours=seconds * config.cluster.devices / 3600,
+            profile_source=profile.source,
+            device_name=profile.hardware,
+        )
+
+    @contextmanager
+    def _or_set_aside(self, *tasks: str) -> Iterator[None]:
+        try:
+            yield
+        except (InputError, RunError, SlurmError) as error:
+            state = "invalid" if isinstance(error, InputError) else "failed"
+            for cell in (cell for task in tasks for cell in self._tasks.pop(task)):
+                unfit = isinstance(error, NoFit)
+                self._change(cell, state="no_fit" if unfit else state, reason=str(error))
+
+    def _change(self, cell: Cell, **changes: Any) -> None:
+        self._rows[cell.name] = replace(self._rows[cell.name], **changes)
+
+    def _with_news(self, verb: str) -> Iterator[str]:
+        tasks, due = list(self._tasks), time.monotonic() + _NEWS_SECONDS
+        for done, task in enumerate(tasks):
+            if time.monotonic() > due:
+                due = time.monotonic() + _NEWS_SECONDS
+                say(f"{verb} {done:,} of {len(tasks):,} distinct cells.")
+            yield task

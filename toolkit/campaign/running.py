@@ -1,0 +1,150 @@
+"""One command's work on a campaign: find what is missing, prepare it, start it, follow it."""
+
+import time
+from dataclasses import replace
+from functools import cache
+
+from conf.errors import InputError
+from slurm import queue
+from slurm.commands import SlurmError
+from toolkit.campaign import budget, display, submitting
+from toolkit.campaign.cells import Cell, expand
+from toolkit.campaign.file import Spec
+from toolkit.campaign.ledger import Campaign, Ledger
+from toolkit.campaign.preparing import Preparation
+from toolkit.campaign.row import SET_ASIDE, Row
+from toolkit.campaign.settings import Settings
+from toolkit.campaign.task import accounted
+from toolkit.campaign.tracking import Poll, look_at, refresh, unmeasured
+from toolkit.lifecycle import pipeline, stages
+from toolkit.lifecycle.display import say
+from toolkit.lifecycle.locks import holding
+from toolkit.lifecycle.supervisor import supervise
+from toolkit.models import explaining_os_errors
+
+# A controller that restarts is back well within this long.
+_PATIENCE_SECONDS = 900
+
+
+@explaining_os_errors()
+def carry_out(spec: Spec) -> tuple[Campaign, Ledger]:
+    settings, campaign = spec.settings, Campaign(str(spec.settings.run_dir))
+    campaign.check_is_ours()
+    try:
+        if settings.stop:
+            return campaign, _stop(campaign)
+        cells = expand(spec, campaign)
+        if not any(cell.config for cell in cells):
+            raise InputError(f"No cell can run. The first: {cells[0].problem}")
+        if settings.dry_run:
+            return campaign, _prepare(campaign, cells, settings)
+        tell = cache(lambda: say("Another command is working on this campaign; waiting for it."))
+        with holding(campaign.command_lock, lambda: bool(tell())):
+            _start(campaign, cells, settings)
+        if settings.wait:
+            _follow(campaign, min(c.config.cluster.poll_seconds for c in cells if c.config))
+    except SlurmError as error:
+        raise InputError(f"The campaign has jobs, and Slurm cannot be reached: {error}") from None
+    except KeyboardInterrupt:
+        say("\nInterrupted. Queued jobs go on, and the same command does what is missing.")
+        raise
+    ledger = campaign.load()
+    display.show_reasons(replace(ledger, rows={n: r for n, r in ledger.rows.items() if r.failed}))
+    display.show_ending(campaign, ledger)
+    return campaign, ledger
+
+
+def _prepare(campaign: Campaign, cells: list[Cell], settings: Settings) -> Ledger:
+    """The ledger as it should be, with the runs to start as `planned`. It is not saved yet."""
+    ledger, poll = campaign.load(), Poll()
+    known = ledger.known
+    rows = {cell.name: _survey(campaign, cell, known.get(cell.name), poll) for cell in cells}
+    for cell in cells:
+        row = rows[cell.name]
+        if not cell.config:
+            rows[cell.name] = replace(row, state="invalid", reason=cell.problem)
+        elif row.state in ("stopped", "cancelled") or (row.state == "failed" and settings.retry):
+            rows[cell.name] = unmeasured(row)
+    preparation = Preparation(campaign, cells, rows, dry_run=settings.dry_run)
+    preparation.check()
+    if all(row.state == "invalid" for row in rows.values()):
+        raise InputError(f"No cell can run. The first: {rows[cells[0].name].reason}")
+    if not settings.dry_run:
+        preparation.profile()
+    preparation.plan()
+    ledger.adopt(rows, settings.max_gpu_hours)
+    budget.admit_planned(ledger)
+    display.show_forecast(ledger, preparation.notes)
+    return ledger
+
+
+def _survey(campaign: Campaign, cell: Cell, known: Row | None, poll: Poll) -> Row:
+    row = known or Row(cell=0, repeat=0, values={})
+    row = replace(row, cell=cell.number, repeat=cell.repeat, values=cell.values)
+    if not cell.config:
+        return row
+    row = replace(row, device_count=cell.config.cluster.devices, plan_source=cell.config.plan)
+    return look_at(campaign.run(cell.name), row, poll)
+
+
+def _start(campaign: Campaign, cells: list[Cell], settings: Settings) -> None:
+    prepared = _prepare(campaign, cells, settings)
+    with campaign.editing() as ledger:
+        rows, known = prepared.rows, ledger.known
+        for name, row in rows.items():
+            # Jobs have gone on meanwhile.
+            if row.under_way and name in known and known[name].job == row.job:
+                rows[name] = replace(
+                    known[name], cell=row.cell, repeat=row.repeat, values=row.values
+                )
+        ledger.adopt(rows, settings.max_gpu_hours)
+    if all(row.state in SET_ASIDE for row in rows.values()):
+        raise InputError(f"Every cell is set aside; {campaign.results} has the reasons.")
+    planned = [cell for cell in cells if rows[cell.name].state == "planned"]
+    here = {cell.name: None for cell in planned if cell.config and pipeline.runs_here(cell.config)}
+    if elsewhere := [cell for cell in planned if cell.name not in here]:
+        submitting.submit(campaign, elsewhere, settings.max_jobs)
+    for name in here:
+        _train_here(campaign, name)
+
+
+def _train_here(campaign: Campaign, name: str) -> None:
+    run = campaign.run(name)
+    run.forget_ending()
+    run.record("train")
+    with accounted(run) as wanted:
+        if wanted:
+            outcome = supervise(run)
+            if outcome.state == "stopped" and not run.user_wants_stop():
+                raise KeyboardInterrupt  # The signal was meant for the whole campaign.
+            stages.wrap_up(run)
+    display.show_news(campaign.load().rows[name])
+
+
+def _follow(campaign: Campaign, poll_seconds: float) -> None:
+    told = {name: row.state for name, row in campaign.load().rows.items()}
+    answered = time.monotonic()
+    for pause in queue.pauses(poll_seconds):
+        with campaign.editing() as ledger:
+            silence = refresh(campaign, ledger)
+        if not silence:
+            answered = time.monotonic()
+        elif time.monotonic() - answered > _PATIENCE_SECONDS:
+            raise silence
+        for name, row in ledger.rows.items():
+            if told.get(name) != row.state:
+                told[name] = row.state
+                display.show_news(row)
+        if not any(row.under_way for row in ledger.rows.values()):
+            return
+        time.sleep(pause)
+
+
+def _stop(campaign: Campaign) -> Ledger:
+    if not campaign.is_written():
+        raise InputError(f"{campaign.path} holds no campaign to stop.")
+    with campaign.editing() as ledger:
+        submitting.cancel(ledger)
+    _follow(campaign, poll_seconds=5)
+    display.show_ending(campaign, ledger := campaign.load())
+    return ledger

@@ -1,0 +1,49 @@
+"""results.csv: a row for each cell and repeat."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+from toolkit.campaign.row import Row
+
+_FIGURES = [item.name for item in fields(Row) if item.name not in ("values", "reason")]
+OWN_COLUMNS = (*_FIGURES, "folder", "reason")
+_NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
+
+
+def records(rows: Mapping[str, Row]) -> list[dict[str, Any]]:
+    """`rows` are by their folders' names."""
+    return [
+        {
+            "cell": row.cell,
+            "repeat": row.repeat,
+            **row.values,
+            **{name: getattr(row, name) for name in _FIGURES},
+            "folder": f"cells/{name}",
+            "reason": row.reason,
+        }
+        for name, row in sorted(rows.items(), key=lambda pair: (pair[1].cell, pair[1].repeat))
+    ]
+
+
+def as_csv(rows: Mapping[str, Row]) -> str:
+    table, text = records(rows), io.StringIO()
+    lines = [list(table[0]), *(record.values() for record in table)]
+    csv.writer(text).writerows([_inert(value) for value in line] for line in lines)
+    return text.getvalue().encode(errors="replace").decode()
+
+
+def spell(value: Any) -> str:
+    """A value of the grid, as its file would have it."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _inert(value: Any) -> str:
+    """A spreadsheet runs text that starts like a formula, unless an apostrophe leads it."""
+    text = "" if value is None else spell(value)
+    risky = text.startswith(("\t", "\r")) or text.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{text}" if risky and not _NUMBER.fullmatch(text) else text

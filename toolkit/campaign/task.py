@@ -1,0 +1,66 @@
+"""Trains one cell, in an array's task or under the command, and enters its result."""
+
+import os
+import platform
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+from conf.files import read_document
+from slurm import queue
+from toolkit import cli
+from toolkit.campaign.budget import admit_at_start
+from toolkit.campaign.ledger import Campaign
+from toolkit.campaign.tracking import refresh
+from toolkit.lifecycle import supervisor
+from toolkit.lifecycle.run import Outcome, Run
+
+_PACKAGES = ("reshard", "torch", "megatron-core", "flash-attn", "transformers", "mpi4py")
+
+
+@contextmanager
+def accounted(run: Run, job: str | None = None) -> Iterator[bool]:
+    """Yields whether the run is still wanted and affordable. Afterwards, updates results.csv."""
+    campaign, name, began = Campaign.around(run), run.path.name, time.monotonic()
+    with campaign.editing() as ledger:
+        row = ledger.rows.get(name)
+        requeued = run.outcome() is not None
+        if row and (requeued or admit_at_start(ledger, name)):
+            ledger.change(name, state="running", reason="", job=job, versions=_versions())
+        else:
+            reason = ledger.rows[name].reason if row else "The grid no longer has this cell."
+            run.save_outcome(Outcome(state="stopped", message=reason))
+            row = None
+    if not row:
+        yield False
+        return
+    try:
+        yield True
+    finally:
+        hours = (time.monotonic() - began) * (row.device_count or 0) / 3600
+        with campaign.editing() as ledger:
+            if name in ledger.known:
+                ledger.change(name, gpu_hours=row.gpu_hours + hours)
+            # Also for the others: one whose node died has left no word.
+            refresh(campaign, ledger)
+
+
+def _versions() -> str:
+    found = [f"python {platform.python_version()}"]
+    for package in _PACKAGES:
+        with suppress(PackageNotFoundError):
+            found.append(f"{package} {version(package)}")
+    return "; ".join(found)
+
+
+def _main(argv: list[str]) -> int:
+    """Takes the supervisor's arguments for an array."""
+    run = Run(read_document(Path(argv[-1]))["runs"][int(os.environ["SLURM_ARRAY_TASK_ID"])])
+    with accounted(run, queue.own_job()) as wanted:
+        return supervisor.main([str(run.path)]) if wanted else 0
+
+
+if __name__ == "__main__":
+    cli.run(_main)

@@ -1,0 +1,35 @@
+"""Reads what a run has recorded so far, and sums it up."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+Line = dict[str, Any]
+
+
+def read_journal(path: Path) -> Iterator[Line]:
+    """The whole lines of a JSON Lines file: a job may be in the middle of one, or have died."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        for text in file:
+            with suppress(ValueError):
+                line = json.loads(text)
+                if isinstance(line, dict) and isinstance(line.get("step"), int):
+                    yield line
+
+
+def series(lines: Sequence[Line], key: str) -> dict[int, float]:
+    """By step, where the figure is a number."""
+    return {line["step"]: line[key] for line in lines if isinstance(line.get(key), int | float)}
+
+
+def typical(lines: Sequence[Line], key: str) -> float | None:
+    """The median without the first step, which pays for warming up, unless it is the only one."""
+    values = series(lines[1:] or lines, key).values()
+    return median(values) if values else None
+
+
+def highest(lines: Sequence[Line], key: str) -> float | None:
+    return max(series(lines, key).values(), default=None)
