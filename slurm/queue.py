@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from slurm.commands import SlurmError, ask
-from slurm.parsing import parse_duration
+from slurm.parsing import parse_duration, parse_records
 
 _ENDED = {
     *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL"),
@@ -52,6 +52,11 @@ def final_states(jobs: Iterable[str]) -> dict[str, str]:
         return {}
     rows = (line.split("|") for line in text.splitlines() if "|" in line)
     return {job: state.split()[0] for job, state in rows}
+
+
+def was_preempted(job: str) -> bool:
+    record = parse_records(ask("scontrol", "show", "job", job), "JobId")[0]
+    return record.get("PreemptTime", "None") != "None"
 
 
 def own_job() -> str | None:

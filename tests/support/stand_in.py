@@ -10,10 +10,13 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from threading import Event
 
 from conf.files import read_document
 from runtime.checkpoint.manifest import Manifest, draft_folder, latest_step, publish
 from runtime.folder import Failure, Progress, RunFolder
+
+SIGNALLED = Event()
 
 
 def save(folder, step):
@@ -46,7 +49,7 @@ def perform(folder, act):
             for pid in (orphan.pid, os.getpid()):
                 os.kill(pid, signal.SIGSTOP)
         case "linger" | "idle":
-            while not folder.stop_request.exists():
+            while not (SIGNALLED.is_set() or folder.stop_request.exists()):
                 folder.heartbeat.touch()
                 time.sleep(0.05)
             time.sleep(0.5)
@@ -57,7 +60,7 @@ def perform(folder, act):
 def main():
     if "runtime.main" not in sys.argv:
         os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
-    signal.signal(signal.SIGTERM, lambda *_: None)
+    signal.signal(signal.SIGTERM, lambda *_: SIGNALLED.set())
     if int(os.environ.get("PMI_RANK") or os.environ.get("SLURM_PROCID") or 0):
         return
     folder = RunFolder(Path(sys.argv[-1]))

@@ -144,6 +144,21 @@ def test_a_warning_requeues_and_a_stop_does_not(keys, run, cluster):
     until(lambda: cluster.field(job, "State") == "COMPLETED", pause=0.5)
 
 
+@pytest.mark.parametrize(("mode", "grace"), [("REQUEUE", 0), ("CANCEL", 0), ("CANCEL", 60)])
+def test_a_preempted_job_saves_and_comes_back_but_not_a_cancelled_one(
+    keys, run, cluster, mode, grace
+):
+    low = (f"PartitionName={mode}{grace}", "Nodes=node1", "PriorityTier=0")
+    cluster.ask("scontrol", "create", *low, f"PreemptMode={mode}", f"GraceTime={grace}")
+    job = submit(*keys("linger"), f"cluster.partition={mode}{grace}")
+    until(lambda: is_training(run))
+    cluster.ask("srun", "--nodelist=node1", "--exclusive", "--mem=1G", "true")
+    until(lambda: cluster.hurry(job) or len(starts(run)) == 2, seconds=30, pause=0.5)
+    assert document(run / "logs/supervisor.json")["step"] == 1
+    cluster.ask("scancel", job)
+    until(lambda: cluster.field(job, "State") == "CANCELLED", seconds=30, pause=0.5)
+
+
 def test_where_requeueing_is_forbidden_a_new_job_follows(keys, run, cluster):
     arguments = (*keys("linger,finish"), "cluster.sbatch_args=[--no-requeue]")
     job = submit(*arguments)

@@ -81,7 +81,10 @@ def describe(run: Run, standing: Standing) -> str:
     if standing.state == "failed":
         rows.append(("logs", str(run.logs)))
     lines = [f"{name:<12}{text}" for name, text in rows]
-    lines += filter(None, [standing.details.rstrip() if standing.ended else "", standing.message])
+    if standing.ended:
+        lines += filter(None, [standing.details.rstrip(), standing.message])
+    elif standing.message:
+        lines.append(f"{'last event':<12}{standing.message}")
     if standing.state in ("stopped", "cancelled"):
         lines.append("The same launch command, with this run_dir, goes on from here.")
     return "\n".join(lines)

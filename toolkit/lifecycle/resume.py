@@ -54,6 +54,17 @@ def sources_of(inputs: Inputs) -> dict[str, str]:
     return {"data.path": str(Rows(Path(inputs.data)).fingerprint), **models}
 
 
+def differences(run: Run, config: Config) -> dict[str, str]:
+    """Each key that the run has otherwise, as `key: old -> new`."""
+    saved = Config.load(run.config) if run.config.exists() else config
+    old, new = dict(_flatten(asdict(saved))), dict(_flatten(asdict(config)))
+    return {
+        name: f"{name}: {_show(old.get(name))} -> {_show(new.get(name))}"
+        for name in {**old, **new}
+        if old.get(name) != new.get(name) and not _among(name, _OF_THE_LAUNCH)
+    }
+
+
 def check_resume(run: Run, config: Config, inputs: Inputs, calls: set[str]) -> Resumption:
     """Refuse a launch that would make the run another one. `calls` are those to be placed."""
     if not (run.is_written() and run.config.exists() and run.plan.exists()):
@@ -62,12 +73,7 @@ def check_resume(run: Run, config: Config, inputs: Inputs, calls: set[str]) -> R
     ended_at = progress.step if progress and progress.state == "finished" else 0
     if not step and not ended_at:
         return Resumption()
-    old, new = dict(_flatten(asdict(Config.load(run.config)))), dict(_flatten(asdict(config)))
-    changes = {
-        name: f"{name}: {_show(old.get(name))} -> {_show(new.get(name))}"
-        for name in {**old, **new}
-        if old.get(name) != new.get(name) and not _among(name, _OF_THE_LAUNCH)
-    }
+    changes = differences(run, config)
     refused = [text for name, text in changes.items() if _among(name, _FIXED)]
     if refused := refused or _other_sources(run, inputs, changes):
         raise InputError(
@@ -142,4 +148,6 @@ def _among(name: str, keys: tuple[str, ...]) -> bool:
 
 
 def _show(value: Any) -> str:
-    return "unset" if value is None else str(value).lower() if isinstance(value, bool) else value
+    return (
+        "unset" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    )

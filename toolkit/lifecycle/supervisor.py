@@ -123,11 +123,11 @@ class _Supervisor:
 
     def _requeue(self, reason: str) -> Outcome:
         assert self._job
-        if self._slurm_ends_the_job():
+        if self._slurm_ends_the_job() and not self._was_preempted():
             return self._record("running", f"Slurm ended the job at step {self._run.saved_step}.")
         if self._tries() >= self._config.cluster.max_tries:
             return self._give_up()
-        outcome = self._record("requeued", f"{reason} Going back to the queue.")
+        outcome = self._record("requeued", f"{reason} The job was handed back to the queue.")
         try:
             queue.requeue(self._job)
         except SlurmError as refusal:
@@ -141,6 +141,12 @@ class _Supervisor:
         with suppress(SlurmError):
             if self._job and (job := queue.job_state(self._job)):
                 return job.state != "RUNNING" and job.reason != "TimeLimit"
+        return False
+
+    def _was_preempted(self) -> bool:
+        """Some sites cancel a preempted job, and leave the requeueing to it."""
+        with suppress(SlurmError):
+            return bool(self._job and queue.was_preempted(self._job))
         return False
 
     def _nodes_answer(self) -> bool:
