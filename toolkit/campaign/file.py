@@ -189,7 +189,7 @@ def _varied(grid: dict[str, list[Level]]) -> dict[str, str]:
 def _typed(name: str, value: Any) -> Any:
     kind: Any = _SETTINGS[name].type
     if name == "run_dir":
-        return value if value is None else str(value)
+        return None if value in (None, "null") else str(value)
     if isinstance(value, str):
         value = {"true": True, "false": False, "null": None}.get(value.lower(), value)
     if type(value) in (str, int) and kind is not bool:

@@ -1,5 +1,6 @@
 """The stages of a launch that need no job: check, plan, write the run folder, wrap up."""
 
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -57,8 +58,13 @@ def write_run(checked: Checked, plan: Plan, profile: "Profile | None") -> Run:
 
 
 def wrap_up(run: Run) -> None:
-    """After the last job, so that the next plan knows this run's lengths and times."""
+    """After the last job: the next plan learns this run's times, and the report is written."""
     planning.learn_from_run(run.path)
+    if run.metrics.exists():
+        from toolkit.report.writing import write_report  # matplotlib is slow to import.
+
+        with suppress(InputError, OSError):  # A full disk must not hide how the run ended.
+            write_report(run.path)
 
 
 def check_no_secret(config: Config) -> None:

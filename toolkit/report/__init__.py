@@ -1,0 +1,1 @@
+"""Explains a run or a campaign in one HTML file that needs no network."""

@@ -1,0 +1,67 @@
+"""Gathers what a campaign's page shows."""
+
+from collections import Counter, defaultdict
+from statistics import geometric_mean, median
+from typing import Any
+
+from toolkit.campaign.display import by_cell, label
+from toolkit.campaign.ledger import Campaign, Ledger
+from toolkit.campaign.tracking import refresh
+from toolkit.report import campaign_charts, comparing
+from toolkit.report.run_page import relative_error
+
+
+def campaign_page(campaign: Campaign) -> dict[str, Any]:
+    ledger = _newest(campaign)
+    rows = list(ledger.rows.values())
+    cells = comparing.timed_cells(rows)
+    speedups, lines = comparing.speedups(cells), comparing.scaling(cells)
+    pairs = [(seconds, c.seconds) for c in cells if (seconds := c.first.predicted_step_seconds)]
+    errors = [abs(relative_error(*pair) or 0) for pair in pairs]
+    repeated = [cell for cell in cells if cell.spread is not None]
+    return {
+        "ledger": ledger,
+        "states": Counter(row.state for row in rows),
+        "axes": list(rows[0].values),
+        "cells": by_cell(rows),
+        "timed": {cell.first.cell: cell for cell in cells},
+        "gains": {each.cell.first.cell: each.measured for each in speedups},
+        "reports": {
+            row.cell: f"cells/{name}/report.html"
+            for name, row in reversed(ledger.rows.items())
+            if (campaign.run(name).path / "report.html").exists()
+        },
+        "mean_speedup": geometric_mean(each.measured for each in speedups) if speedups else None,
+        "speedups": speedups and campaign_charts.speedups(speedups),
+        "scaling": lines and campaign_charts.scaling(lines),
+        "median_error": median(errors) if errors else None,
+        "worst_error": max(errors, default=None),
+        "accuracy": pairs and campaign_charts.accuracy(pairs),
+        "median_spread": median(cell.spread or 0 for cell in repeated) if repeated else None,
+        "spread": repeated and campaign_charts.spread(repeated),
+        "failures": _failures(ledger),
+        **{
+            name: sorted({getattr(row, name) for row in rows} - {""})
+            for name in ("profile_source", "device_name", "versions")
+        },
+    }
+
+
+def _newest(campaign: Campaign) -> Ledger:
+    try:
+        with campaign.editing() as ledger:
+            refresh(campaign, ledger)
+    except OSError:  # Somebody else's campaign.
+        refresh(campaign, ledger := campaign.load())
+    return ledger
+
+
+def _failures(ledger: Ledger) -> dict[tuple[str, str], list[str]]:
+    """The runs that share each state and reason."""
+    failures = defaultdict(list)
+    for name, row in ledger.rows.items():
+        if row.reason:
+            folder = f", in cells/{name}" if row.failed else ""
+            where = f"Cell {row.cell}, repeat {row.repeat}: {label(row)}{folder}"
+            failures[row.state, row.reason].append(where)
+    return failures

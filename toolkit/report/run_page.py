@@ -1,0 +1,143 @@
+"""Gathers what a run's page shows. Any of the run's files may be missing or cut short."""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from conf.errors import InputError
+from conf.schema import Config
+from search.costs.profile import Profile
+from search.plan.graph_config import build_graph
+from search.plan.plan import Plan, load_plan
+from toolkit.lifecycle.run import Run
+from toolkit.lifecycle.standing import Standing, reachable_standing
+from toolkit.measures import Line, highest, read_journal, series, typical
+from toolkit.report import run_charts, step
+from toolkit.timeline import Span, predicted_spans, traced_spans
+
+_CURVES = (
+    *("reward", "kl", "loss", "accuracy", "margin", "critic_loss", "grad_norm", "entropy"),
+    *("clip_share", "response_length", "cut_off_share"),
+)
+_SAMPLED_STEPS = 5
+
+
+def run_page(run: Run) -> dict[str, Any]:
+    page = {"standing": _standing(run), "config": None}
+    if not (run.config.exists() and run.plan.exists()):
+        return page
+    config, plan = Config.load(run.config), load_plan(run.plan)[0]
+    profile = Profile.load(run.profile) if run.profile.exists() else None
+    lines, seconds = list(read_journal(run.metrics)), plan.predicted.step_seconds
+    measured = typical(lines, "step_seconds")
+    return {
+        **page,
+        "config": config,
+        "config_text": run.config.read_text("utf-8"),
+        "hardware": profile.hardware if profile else config.cluster.device,
+        "predicted": plan.predicted,
+        "steps_done": lines[-1]["step"] if lines else 0,
+        "step_seconds": measured,
+        "error": relative_error(seconds, measured),
+        "tokens_per_second": typical(lines, "tokens_per_second"),
+        "peak_memory_gb": highest(lines, "peak_memory_gb"),
+        "realloc_gb": (typical(lines, "realloc_bytes") or 0) / 1e9,
+        **_time(run, config, plan, lines),
+        "actions": _actions(plan, lines),
+        "memory": _memory(config, plan, profile, lines),
+        "curves": _curves(run, lines, seconds),
+        "samples": _samples(run, lines),
+    }
+
+
+def relative_error(predicted: float | None, measured: float | None) -> float | None:
+    return predicted / measured - 1 if predicted and measured else None
+
+
+def _standing(run: Run) -> Standing:
+    try:
+        return reachable_standing(run)
+    except InputError as error:
+        return Standing(run_dir=str(run.path), state="running", message=str(error))
+
+
+def _time(run: Run, config: Config, plan: Plan, lines: Sequence[Line]) -> dict[str, Any]:
+    graph = build_graph(config, retokenize=run.load_inputs().retokenize)
+    panels, seconds = {"Predicted": predicted_spans(graph, plan)}, plan.predicted.step_seconds
+    number, traced = _typical_traced_step(run, lines)
+    if traced:
+        panels[f"Measured: step {number}"] = traced
+        seconds = series(lines, "step_seconds")[number]
+    if not (panels := {title: spans for title, spans in panels.items() if spans}):
+        return {"timelines": None, "usage": None, "verdict": None, "traced": False}
+    spans = traced or panels["Predicted"]
+    return {
+        "timelines": run_charts.timelines(panels, config.cluster.devices),
+        "usage": step.usage(spans, config.cluster.devices, seconds),
+        "verdict": step.verdict(spans),
+        "traced": bool(traced),
+    }
+
+
+def _typical_traced_step(run: Run, lines: Sequence[Line]) -> tuple[int, list[Span]]:
+    """Of the steps that the trace holds, the one nearest to the median time."""
+    seconds, middle = series(lines, "step_seconds"), typical(lines, "step_seconds") or 0
+    with suppress(OSError, ValueError):
+        events = json.loads(run.trace.read_bytes())["traceEvents"]
+        if held := seconds.keys() & {event["args"].get("step") for event in events}:
+            number = min(held, key=lambda each: abs(seconds[each] - middle))
+            return number, traced_spans(run.trace, number)
+    return 0, []
+
+
+def _actions(plan: Plan, lines: Sequence[Line]) -> list[dict[str, Any]]:
+    starts, actions = plan.predicted.starts, []
+    for name in sorted({**plan.calls, **starts}, key=lambda each: starts.get(each, 0)):
+        predicted, measured = plan.predicted.seconds.get(name), typical(lines, f"seconds/{name}")
+        times = {"predicted": predicted, "measured": measured}
+        error = relative_error(predicted, measured)
+        actions.append({"name": name, "placement": plan.calls.get(name), "error": error, **times})
+    return actions
+
+
+def _memory(
+    config: Config, plan: Plan, profile: Profile | None, lines: Sequence[Line]
+) -> str | None:
+    # A run that went on with other devices is shown as it is now.
+    devices, on_gpu = config.cluster.devices, profile and profile.device == "cuda"
+    steps = [sizes for line in lines if len(sizes := line.get("memory_gb") or ()) == devices]
+    measured = [max(sizes) for sizes in zip(*steps, strict=True)]
+    limit = config.cluster.device_memory_gb or (profile.memory_gb if profile and on_gpu else None)
+    if not (measured or plan.predicted.peak_memory_gb):
+        return None
+    return run_charts.memory(plan.predicted.peak_memory_gb, measured, limit)
+
+
+def _curves(run: Run, lines: Sequence[Line], predicted_seconds: float) -> str | None:
+    parts = sorted({name for line in lines for name in line if name.startswith("reward/")})
+    names = [*_CURVES, *(parts if len(parts) > 1 else [])]
+    found = {name: curve for name in names if (curve := series(lines, name))}
+    # A figure that is always zero says nothing, unless it is the reward.
+    training = {name: c for name, c in found.items() if name == "reward" or any(c.values())}
+    evaluations = list(read_journal(run.evaluations))
+    beside = {
+        name: ("held out", curve) for name in training if (curve := series(evaluations, name))
+    }
+    if pace := series(lines[1:] or lines, "step_seconds"):
+        training["step_seconds"] = pace
+        ends = dict.fromkeys([min(pace), max(pace)], predicted_seconds)
+        beside["step_seconds"] = ("predicted", ends)
+    return run_charts.curves(training, beside) if training else None
+
+
+def _samples(run: Run, lines: Sequence[Line]) -> dict[int, list[Line]]:
+    """Those of a few steps from the first to the newest, the newest first."""
+    last, gaps = len(lines) - 1, _SAMPLED_STEPS - 1
+    wanted = {lines[last * n // gaps]["step"] for n in range(_SAMPLED_STEPS)} if lines else {1}
+    samples = defaultdict(list)
+    for line in read_journal(run.samples):
+        if line["step"] in wanted:
+            samples[line["step"]].append(line)
+    return dict(sorted(samples.items(), reverse=True))
