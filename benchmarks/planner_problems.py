@@ -1,5 +1,6 @@
 """Planning problems from command-line overrides, and their optimum by enumeration."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import permutations, product
 from math import inf
@@ -42,19 +43,30 @@ def optimum(problem: Problem) -> Estimate | None:
         ]
         for model in estimator.models
     ]
-    bound, best = SketchBound(estimator), None
+    bound = SketchBound(estimator)
+    best: Estimate | None = None
+
+    def limit() -> float:
+        return best.step_seconds if best else inf
+
     sketches = (
         Sketch.plain(graph, chosen)._replace(order=order)
         for order in _orders(graph)
         for chosen in product(*layouts)
     )
     for floor, sketch in sorted(((bound(each), each) for each in sketches), key=lambda p: p[0]):
-        if floor >= (best.step_seconds if best else inf):
+        if floor >= limit():
             break
-        for variant in _variants(estimator, sketch):
-            estimate = estimator.estimate(variant)
-            if estimate.fits and estimate.step_seconds < (best.step_seconds if best else inf):
-                best = estimate
+        for offload in _offloads(estimator):
+            # A prefetch takes memory, so it never lets a call run with a faster option.
+            plain = estimator.estimate(sketch._replace(offload=offload))
+            if not plain.fits or bound(sketch, plain.picks) >= limit():
+                continue
+            estimates = [estimator.estimate(each) for each in _prefetches(estimator, plain.sketch)]
+            fastest = min((e for e in estimates if e.fits), key=lambda each: each.step_seconds)
+            best = fastest if fastest.step_seconds < limit() else best
+            if not any(offload) and all(e.fits and not any(e.picks.values()) for e in estimates):
+                break  # Memory is to spare, so offload could only cost time.
     return best
 
 
@@ -66,13 +78,14 @@ def _orders(graph: Graph) -> list[tuple[str, ...]]:
     ]
 
 
-def _variants(estimator: Estimator, sketch: Sketch) -> list[Sketch]:
-    homes = [estimator.home[model] for model in estimator.models]
-    variants = []
-    for offload in product(*([False, True] if n == h else [False] for n, h in enumerate(homes))):
-        fetches = (
-            offload[n] or sketch.layouts[n] != sketch.layouts[h] for n, h in enumerate(homes)
-        )
-        for prefetch in product(*(range(MOST_PREFETCH + 1 if each else 1) for each in fetches)):
-            variants.append(sketch._replace(offload=offload, prefetch=prefetch))
-    return variants
+def _offloads(estimator: Estimator) -> list[tuple[bool, ...]]:
+    homes = estimator.home.values()
+    calls = range(len(estimator.models))
+    return list(product(*([False, True] if call in homes else [False] for call in calls)))
+
+
+def _prefetches(estimator: Estimator, sketch: Sketch) -> Iterator[Sketch]:
+    homes = [sketch.layouts[estimator.home[model]] for model in estimator.models]
+    calls = zip(sketch.layouts, homes, sketch.offload, strict=True)
+    counts = (range(MOST_PREFETCH + 1 if away or own != home else 1) for own, home, away in calls)
+    return (sketch._replace(prefetch=each) for each in product(*counts))

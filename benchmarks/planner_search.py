@@ -6,7 +6,6 @@ python -m benchmarks.planner_search [small] [restarts] [scale]
 import resource
 import sys
 import time
-from itertools import product
 
 from benchmarks.planner_problems import optimum, problem_of
 from search.advice import changed
@@ -30,10 +29,13 @@ _SMALL_CLUSTERS = [
     ("dpo", 3, 2),
     ("dpo", 1, 8),
 ]
-_SMALL_WORKLOADS = [
+_ROOMY = [
     "models.actor.path=llama-3.2-1b train.batch_size=16 workload.response_tokens=512",
-    "models.actor.path=llama-3.2-3b train.batch_size=64 workload.response_tokens=128",
     "models.actor.path=qwen2.5-1.5b train.batch_size=6 workload.response_tokens=1024",
+]
+# Not for PPO: with offload in play, its five calls have too many plans to enumerate.
+_TIGHT = [
+    "models.actor.path=llama-3.2-3b train.batch_size=64 workload.response_tokens=128",
     "models.actor.path=llama-3.2-1b train.batch_size=64 workload.response_tokens=256 "
     "cluster.device_memory_gb=20",
 ]
@@ -44,7 +46,8 @@ def small_problems() -> list[str]:
     return [
         f"cluster=h100 algorithm={name} cluster.nodes={nodes} cluster.devices_per_node={each} "
         f"workload.prompt_tokens=256 {workload}"
-        for (name, nodes, each), workload in product(_SMALL_CLUSTERS, _SMALL_WORKLOADS)
+        for name, nodes, each in _SMALL_CLUSTERS
+        for workload in (_ROOMY if name == "ppo" else _ROOMY + _TIGHT)
     ]
 
 

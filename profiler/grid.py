@@ -10,6 +10,9 @@ from search.costs.roofline import derive
 from search.plan.shape import Shape
 from search.plan.sizes import SIZES
 
+# Each experiment runs in so many passes after a first. A short one is repeated for this long, so
+# that ranks which share a core take turns.
+PASSES, LEAST_SECONDS = 3, 0.015
 # Blocks are timed on sequences of this length, and attention apart at other lengths.
 SEQUENCE_TOKENS = 64
 SHORT_CONTEXT, LONG_CONTEXT = 32, 544
@@ -35,7 +38,7 @@ class Grid:
     sequences: list[int]
     head_tokens: list[int]
     head_sequences: list[int]
-    # One run of every experiment, by the datasheet.
+    # All passes of all experiments, by the datasheet.
     seconds: float
 
 
@@ -87,7 +90,7 @@ def grid_for(profile: Profile, shape: Shape, traffic: TpTraffic) -> Grid:
         head_sequences=affordable(
             _SEQUENCES, sizes.most_sequences, _FILLING_SEQUENCES, costs.sample
         ),
-        seconds=float(sum(spent)),
+        seconds=(1 + PASSES) * float(sum(each + LEAST_SECONDS for each in spent)),
     )
 
 

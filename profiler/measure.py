@@ -18,9 +18,7 @@ from profiler.specimens import Specimen
 from profiler.stopwatch import Pace, Stopwatch
 from profiler.tables import slowed
 from runtime.network import Mesh, Network
-from search.costs.collectives import TpTraffic
 from search.costs.datasheet import datasheet, find_card
-from search.costs.network import Traffic
 from search.costs.profile import LayerCosts, Profile, layer_key
 from search.plan.placement import Layout
 from search.plan.shape import Shape
@@ -95,10 +93,9 @@ class Profiler:
     def _layers(self, profile: Profile, shape: Shape, tp: int) -> LayerCosts:
         self._report(f"layers of {layer_key(shape)} at tp={tp}")
         mesh = Mesh(self._network, Layout(first_device=self._network.rank // tp * tp, tp=tp))
-        links = Traffic(profile.network, Layout(tp=tp), self._cluster.devices_per_node)
-        traffic = TpTraffic(links, shape, profile)
+        traffic = self._request.traffic(profile, shape, tp)
         grid = grid_for(profile, shape, traffic)
-        watch = Stopwatch(self._network) if links.crosses(tp) else self._watch
+        watch = Stopwatch(self._network) if tp > self._cluster.devices_per_node else self._watch
         tools = grid, watch, self._scale, traffic
         body = layer_key(replace(shape, scores=True, vocab=1)), tp
         if body not in self._blocks:

@@ -1,15 +1,22 @@
 """What a profiling job is asked to measure."""
 
-from dataclasses import asdict, dataclass
+import math
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from conf.files import read_document, write_document
 from conf.keys import build
 from conf.schema import Config
+from profiler.grid import grid_for
+from search.costs.collectives import TpTraffic
+from search.costs.datasheet import datasheet, find_card
+from search.costs.network import Traffic
+from search.costs.profile import Profile
+from search.plan.placement import Layout
 from search.plan.plan import most_tp
 from search.plan.shape import Shape
 
-_START_MINUTES, _SHAPE_MINUTES = 5, 5
+_START_MINUTES, _SLACK = 10, 6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,9 +27,25 @@ class Request:
     target: Path
 
     @property
+    def seconds(self) -> float:
+        """What timing the layers should take. An unknown GPU counts as an A100."""
+        cluster = self.config.cluster
+        cluster = replace(cluster, hardware=find_card(cluster.hardware) or "a100")
+        profile = datasheet(replace(self.config, cluster=cluster))
+        return sum(
+            grid_for(profile, shape, self.traffic(profile, shape, tp)).seconds
+            for shape in self.shapes
+            for tp in self.tp_degrees(shape)
+        )
+
+    @property
     def minutes(self) -> float:
-        """A time limit, with room for a slow file system."""
-        return _START_MINUTES + _SHAPE_MINUTES * len(self.shapes)
+        """A time limit, with room for slower hardware, and for importing from a slow disk."""
+        return math.ceil(_START_MINUTES + _SLACK * self.seconds / 60)
+
+    def traffic(self, profile: Profile, shape: Shape, tp: int) -> TpTraffic:
+        links = Traffic(profile.network, Layout(tp=tp), self.config.cluster.devices_per_node)
+        return TpTraffic(links, shape, profile)
 
     def tp_degrees(self, shape: Shape) -> list[int]:
         """Others are scaled from the nearest of these."""

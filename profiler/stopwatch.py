@@ -8,14 +8,12 @@ from typing import TypeVar
 import numpy as np
 import torch
 
+from profiler.grid import LEAST_SECONDS, PASSES
 from runtime.network import Network
 
 # It yields the name of each lap that it has just finished.
 Experiment = Callable[[], Iterator[str]]
 Key = TypeVar("Key", bound=Hashable)
-PASSES = 3
-# A short experiment is repeated for this long, so that ranks which share a core take turns.
-LEAST_SECONDS = 0.015
 _MOST_REPEATS = 50
 
 

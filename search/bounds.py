@@ -71,7 +71,8 @@ class SketchBound:
         self._waits = [[b in graph.ancestors[a] for b in graph.placed] for a in graph.placed]
         self._updates = [estimator.index.get(graph.trained.get(m, "")) for m in estimator.models]
 
-    def __call__(self, sketch: Sketch) -> float:
+    def __call__(self, sketch: Sketch, picks: dict[str, int] | None = None) -> float:
+        """With `picks`, each call runs with that option instead."""
         estimator, calls = self._estimator, []
         for name in sketch.order:
             layout = sketch.layouts[index := estimator.index[name]]
@@ -79,7 +80,9 @@ class SketchBound:
             if layout.tp > tp or layout.pp > pp:
                 return inf
             mask = (1 << layout.dp * layout.tp * layout.pp) - 1 << layout.first_device
-            calls.append((index, mask, estimator.prices.call(name, layout).floor))
+            priced = estimator.prices.call(name, layout)
+            own = priced.options.seconds[picks[name]] if picks else priced.floor
+            calls.append((index, mask, own))
         longest = 0.0
         for position, (first, first_mask, seconds) in enumerate(calls):
             # The calls that `first` holds up, each with the time from its start to their end.

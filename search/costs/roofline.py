@@ -59,7 +59,11 @@ def derive(profile: Profile, shape: Shape, tp: int) -> LayerCosts:
     def attention(length: int) -> float:
         return 2 * own.queries * length / rates.attention + moved(2 * size * rotated)
 
-    kept = size * (4 * hidden + 3 * own.mlp + 3 * own.queries + 3 * own.keys)
+    # A CPU's norm is not fused, and keeps one more tensor.
+    norms = 4 if profile.device == "cuda" else 6
+    kept = size * (norms * hidden + 4 * own.mlp + 3 * rotated)
+    # Logits are fp32, beside the bf16 ones that they are made from.
+    logit_bytes, normed = (4 + size % 4) * vocab, 16 * shape.hidden
     prepare = Curve((_TOKENS[-1],), (profile.overheads.stage_seconds,))
     block = Curve.of(_TOKENS, forward)
     sample = Curve.of(_TOKENS, lambda n: head(n) + moved(0, _SAMPLER_KERNELS))
@@ -88,11 +92,11 @@ def derive(profile: Profile, shape: Shape, tp: int) -> LayerCosts:
         clear_seconds=moved(4),
         update_seconds=moved(32 if size == 4 else 40),
         kept_bytes=kept,
-        forward_bytes=size * (4 * shape.hidden + 4 * own.mlp + 2 * rotated),
-        backward_bytes=size * (4 * shape.hidden + 5 * own.mlp),
-        head_bytes=(8 + size) * vocab,
-        head_train_bytes=(12 + size) * vocab,
-        sample_bytes=(8 + size) * vocab,
+        forward_bytes=size * (3 * shape.hidden + max(4 * own.mlp + own.queries, 5 * rotated)),
+        backward_bytes=size * (2 * shape.hidden + max(3 * own.mlp, 3 * rotated)),
+        head_bytes=logit_bytes + normed,
+        head_train_bytes=logit_bytes + 4 * vocab + 2 * normed,
+        sample_bytes=logit_bytes + 4 * vocab + normed,
     )
 
 

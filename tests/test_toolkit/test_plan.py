@@ -1,0 +1,155 @@
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from benchmarks.planner_published import REAL_PROFILE
+from conf.errors import InputError
+from tests.support.launches import toolkit
+from tests.support.shared import shared_data
+from toolkit import plan as command
+
+JOB = (
+    *(
+        "cluster=h100",
+        "profile=datasheet",
+        "models.actor.path=llama-3.1-8b",
+        "search.proposals=200",
+    ),
+    *("workload.prompt_tokens=512", "workload.response_tokens=512"),
+)
+
+
+@pytest.fixture
+def plan(capsys):
+    def run(*arguments):
+        assert command.main([*JOB, *map(str, arguments)]) == 0
+        said = capsys.readouterr().out
+        return json.loads(said) if "json=true" in arguments else said
+
+    return run
+
+
+def test_json_has_the_promised_figures_and_planning_loads_no_torch():
+    check = "import sys, toolkit.plan as p; p.main(sys.argv[1:]); assert 'torch' not in sys.modules"
+    line = [sys.executable, "-c", check, *JOB, "json=true", "train.steps=36"]
+    found = json.loads(subprocess.run(line, capture_output=True, check=True).stdout)
+    assert found["lower_bound_seconds"] < found["step_seconds"] <= found["uniform_step_seconds"]
+    assert found["uniform_step_seconds"] <= found["heuristic_step_seconds"]
+    assert found["gpu_hours"] == pytest.approx(found["step_seconds"] * 36 * 8 / 3600)
+    assert 20 < found["peak_memory_gb"] <= 85.5
+    assert found["profile"] == "datasheet"
+    assert set(found["calls"]) == {
+        "actor_gen",
+        "ref_inf",
+        "critic_inf",
+        "actor_train",
+        "critic_train",
+    }
+    assert all(call["seconds"] > 0 and call["dp"] for call in found["calls"].values())
+
+
+def test_the_terminal_shows_the_plan_its_timeline_and_that_it_is_from_a_datasheet(plan):
+    said = plan("plan=heuristic")
+    assert "estimated from the datasheet" in said
+    assert re.search(r"actor_train +0-7 +1 +8 +1", said)
+    assert re.search(r"0-7 +A{9,}[B-E.]+ +[\d.]+ GB", said)
+    assert "GPU-hours" in said
+
+
+def test_printed_calls_and_a_saved_plan_price_the_same_again(plan, tmp_path):
+    first = plan("json=true", "--save", saved := tmp_path / "saved.yaml")
+    pasted = {"format": 1, "calls": first["calls"], "order": first["order"]}
+    (tmp_path / "pasted.yaml").write_text(yaml.safe_dump(pasted))
+    for path in (saved, tmp_path / "pasted.yaml"):
+        assert plan("json=true", f"plan={path}")["step_seconds"] == first["step_seconds"]
+
+
+def test_settings_that_a_plan_file_leaves_open_are_chosen_to_fit(plan, tmp_path):
+    path, tight = tmp_path / "plan.yaml", ("algorithm=sft", "cluster.device_memory_gb=27")
+    path.write_text("format: 1\ncalls: {actor_train: {tp: 8}}")
+    long = (*tight, "workload.response_tokens=8192", f"plan={path}", "json=true")
+    assert plan(*long)["calls"]["actor_train"]["recompute"]
+    path.write_text("format: 1\ncalls: {actor_train: {tp: 8, recompute: false}}")
+    with pytest.raises(InputError, match=r"does not fit.*during actor_train.*plan=search finds"):
+        plan(*long)
+
+
+def test_when_nothing_fits_the_least_nodes_are_named(plan):
+    large = ("algorithm=grpo", "models.actor.path=llama-3.1-70b")
+    said = toolkit("plan", *JOB, *large, status=2).said
+    assert re.search(r"would need [\d.]+ GB during actor_train \(.*optimizer state", said)
+    nodes = int(re.search(r"cluster.nodes=(\d+)", said)[1])
+    assert plan(*large, f"cluster.nodes={nodes}", "json=true", "search.proposals=2000")
+    with pytest.raises(InputError, match="No plan fits"):
+        plan(*large, f"cluster.nodes={nodes - 1}")
+
+
+def test_when_sequences_are_too_long_a_length_that_fits_is_named(plan):
+    job = ("algorithm=sft", "cluster.device_memory_gb=27")
+    with pytest.raises(InputError, match="No plan fits") as refusal:
+        plan(*job, "workload.response_tokens=100000")
+    assert plan(*job, re.search(r"workload.response_tokens=\d+", str(refusal.value))[0])
+
+
+def test_several_node_counts_show_time_against_cost(plan):
+    job = ("algorithm=sft", "models.actor.path=qwen2.5-32b", "cluster.devices_per_node=4")
+    small, middle, large = plan(*job, "cluster.nodes=1,3,6", "json=true")["sizes"]
+    assert small == {"nodes": 1, "step_seconds": None}
+    assert large["step_seconds"] < middle["step_seconds"]
+    assert large["gpu_hours"] > middle["gpu_hours"]
+    assert "does not fit" in plan(*job, "cluster.nodes=1,3")
+
+
+def test_the_timeline_is_drawn_on_request(plan, tmp_path):
+    plan("plan=split", "--picture", picture := tmp_path / "step.svg")
+    assert "critic_train" in picture.read_text()
+    with pytest.raises(InputError, match="cannot be written"):
+        plan("plan=split", "--picture", tmp_path / "step.doc")
+
+
+def test_a_profile_file_stands_for_its_own_hardware_and_says_what_it_is(plan):
+    found = plan(
+        "cluster=local", "cluster.devices_per_node=8", f"profile={REAL_PROFILE}", "json=true"
+    )
+    assert (found["hardware"], found["profile"]) == ("a800", "fitted")
+    assert "graph capture" in " ".join(found["notes"])
+
+
+def test_without_a_cached_profile_a_cluster_is_planned_from_its_datasheet(plan):
+    assert "No measured profile is cached" in plan("profile=auto", "plan=uniform")
+
+
+@pytest.mark.parametrize(
+    ("key", "said"),
+    [
+        ("plan=heuristc", "Did you mean heuristic"),
+        ("profile=missing.json", "is not a file"),
+        ("cluster.hardware=v100", "no datasheet.*h100, h200, a100"),
+        ("plan=split cluster.devices_per_node=2", "need 3, and the cluster has 2"),
+    ],
+)
+def test_bad_input_is_refused_with_what_would_work(plan, key, said):
+    with pytest.raises(InputError, match=said):
+        plan(*key.split())
+
+
+def test_every_real_config_is_planned_or_refused_as_a_mixture_of_experts(plan):
+    folders = sorted(shared_data("configs").iterdir())
+    assert len(folders) > 5
+    for folder in folders:
+        nodes = 4 if "70B" in folder.name else 1
+        job = (
+            "algorithm=grpo",
+            f"models.actor.path={folder}",
+            f"cluster.nodes={nodes}",
+            "json=true",
+        )
+        if "experts" in (folder / "config.json").read_text():
+            with pytest.raises(InputError, match="mixture of experts"):
+                plan(*job)
+        else:
+            assert plan(*job)["step_seconds"] > 0
