@@ -9,7 +9,8 @@ generation:
   max_new_tokens: 6
   samples_per_prompt: 8
 train:
-  steps: 60
+  steps: 50
   batch_size: 8
-  lr: 1e-3
+  minibatches: 2
+  lr: 2e-3
   kl_coef: 0.01

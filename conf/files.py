@@ -11,6 +11,8 @@ import yaml
 from conf.errors import InputError
 
 FORMAT = 1
+# libyaml is ten times as fast, and crashes on nesting that only a long file can hold.
+_FastLoader, _FAST_UP_TO = getattr(yaml, "CSafeLoader", yaml.SafeLoader), 10_000
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -41,7 +43,8 @@ def read_document(path: Path) -> dict[str, Any]:
     """The content of a file that `write_document`, or a user, wrote; without its `format`."""
     try:
         text = path.read_text(encoding="utf-8-sig")
-        document = json.loads(text) if path.suffix == ".json" else yaml.safe_load(text)
+        loader = _FastLoader if len(text) < _FAST_UP_TO else yaml.SafeLoader
+        document = json.loads(text) if path.suffix == ".json" else yaml.load(text, loader)
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
     except (ValueError, yaml.YAMLError, RecursionError) as error:

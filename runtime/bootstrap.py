@@ -68,10 +68,8 @@ def start(config: Config, mpi: Any = None) -> World:
     neighbours = [n for n, (other, _) in enumerate(everyone) if other == host]
     rivals = sum(not set(cores).isdisjoint(everyone[n][1]) for n in neighbours)
     threads = config.cluster.threads or max(1, len(cores) // rivals)
-    if rivals * threads > len(cores):
-        with suppress(AttributeError, OSError):
-            # A rank that wakes then no longer preempts the one that it is waiting for.
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    if size > 1 and rivals * threads >= len(cores):
+        share_cores_politely()
     one_node = len(neighbours) == size
     address = "127.0.0.1" if one_node else everyone[0][0] + config.cluster.host_suffix
     listener = _listen(one_node) if rank == 0 and size > 1 else None
@@ -96,6 +94,12 @@ def share(mpi: Any, value: Any) -> list[Any]:
     texts = np.empty(sizes.sum(), np.uint8)
     _sleep_through(mpi.Iallgatherv(mine, [texts, sizes.tolist()]))
     return [json.loads(text.tobytes()) for text in np.split(texts, sizes.cumsum()[:-1])]
+
+
+def share_cores_politely() -> None:
+    """With no core to spare, a thread that wakes should not preempt the one that it waits for."""
+    with suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _sleep_through(request: Any) -> None:

@@ -38,7 +38,9 @@ def smollm():
 
     patterns = ["*.json", "*.safetensors", "merges.txt"]
     try:
-        return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=patterns))
+        return Path(
+            snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=patterns)
+        )
     except OSError as error:
         pytest.skip(f"SmolLM2 cannot be downloaded: {error}")
 

@@ -10,7 +10,7 @@ kl_target: null  # a KL per token, towards which train.kl_coef is adapted
 kl_horizon: 10000  # samples over which it adapts
 normalize_rewards: false
 normalize_advantages: true
-bootstrap: true  # a cut-off answer is also worth the critic's value of where it stopped
+bootstrap: false  # a cut-off answer gets the critic's value of where it stopped, not its reward
 entropy_coef: 0.0
 
 limits:

@@ -15,7 +15,7 @@ def advantages(batch: Batch) -> dict[str, Tensor | Mean | float]:
     if options["normalize_rewards"]:
         reward = whiten(reward, scored)
     if options["bootstrap"]:
-        reward = reward + options["gamma"] * batch["last_value"] * ~batch["ended"]
+        reward = torch.where(batch["ended"], reward, options["gamma"] * batch["last_value"])
     kl = batch["old_logprobs"] - batch["ref_logprobs"]
     kl_coef = options["kl_coef"] * batch.state.get("kl_scale", 1.0)
     rewards = (-kl_coef * kl).index_add(0, batch.last_tokens, reward)

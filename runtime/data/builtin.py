@@ -12,14 +12,14 @@ from runtime.data.writer import RowWriter, Tokenized
 
 LETTERS, SYNTHETIC = "letters", "synthetic"
 SYNTHETIC_ROWS = 1024
-_ALPHABET = "abcdefgh"
+_ALPHABET, _LETTER_ROWS = "abcd", 64
 
 
 def letter_rows() -> Iterator[Found]:
     """The right answer to a letter is that letter four times. Wrong ones vary in kind."""
-    for number in range(len(_ALPHABET) ** 2):
+    for number in range(_LETTER_ROWS):
         kind, at = divmod(number, len(_ALPHABET))
-        letter, other = _ALPHABET[at], _ALPHABET[at - 1 - kind % 7]
+        letter, other = _ALPHABET[at], _ALPHABET[at - 1 - kind % 3]
         wrong = (other * 4, letter * 2, letter + other * 2, letter * 2 + other * 3)[kind % 4]
         yield f"row {number + 1}", {"prompt": letter, "chosen": letter * 4, "rejected": wrong}
 

@@ -14,6 +14,7 @@ class Embedding:
     def __init__(self, parameters: Parameters, mesh: Mesh) -> None:
         self._table, self._tp = parameters(EMBEDDING), mesh.tp
         self._vocab = share(parameters.shape, mesh.layout.tp, mesh.part).vocab
+        self._pad = parameters.shape.pad_token
 
     def __call__(self, tokens: Tensor) -> Tensor:
         table = self._table.detach()
@@ -28,6 +29,7 @@ class Embedding:
         if self._vocab:
             assert self._table.grad is not None
             rows, held = locate_tokens(tokens, self._vocab)
+            held = held if self._pad is None else held & (tokens != self._pad)
             self._table.grad.index_add_(0, rows, gradient.to(torch.float32) * held[:, None])
 
 

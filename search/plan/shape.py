@@ -1,7 +1,7 @@
 """A decoder's architecture, read from transformers' config.json."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +49,8 @@ class Shape:
     rope: tuple[tuple[str, Any], ...] = (("rope_theta", 10000.0), ("rope_type", "default"))
     window: int | None = None
     windowed_layers: frozenset[int] = frozenset()
+    # As in transformers, looking this token up leaves its embedding untrained.
+    pad_token: int | None = field(default=None, compare=False)
 
     def window_of(self, layer: int) -> int | None:
         return self.window if layer in self.windowed_layers else None
@@ -84,7 +86,7 @@ def parse_shape(config: dict[str, Any], *, scores: bool = False) -> Shape:
     if heads % kv_heads:
         raise ValueError(f"{heads} heads cannot be grouped over {kv_heads} key-value heads.")
     attention_bias = family in ("llama", "qwen3") and bool(config.get("attention_bias"))
-    windowed = _windowed_layers(config, family)
+    windowed, pad = _windowed_layers(config, family), config.get("pad_token_id")
     return Shape(
         family=family,
         layers=_size(config, "num_hidden_layers"),
@@ -105,6 +107,7 @@ def parse_shape(config: dict[str, Any], *, scores: bool = False) -> Shape:
         rope=_rope(config),
         window=config["sliding_window"] if windowed else None,
         windowed_layers=windowed,
+        pad_token=pad % config["vocab_size"] if isinstance(pad, int) else None,
     )
 
 

@@ -15,7 +15,7 @@ from tests.support.shared import ROOT
 
 class Ranks:
     def __init__(self, size=8):
-        self._size, self._process = size, None
+        self._size, self._process, self._log = size, None, None
 
     def run(self, count, function, *arguments):
         """`function(mpi, *arguments)` on `count` ranks, which get a communicator of their own."""
@@ -25,7 +25,9 @@ class Ranks:
         assert len(members) == count
         try:
             for connection in members:
-                connection.send((count, function.__code__.co_filename, function.__name__, arguments))
+                connection.send(
+                    (count, function.__code__.co_filename, function.__name__, arguments)
+                )
             results = {}
             while waiting := [each for each in members if each not in results]:
                 results.update({each: each.recv() for each in wait(waiting)})
@@ -36,7 +38,7 @@ class Ranks:
 
     def output(self):
         """What the ranks have printed since the last call."""
-        return self._log.read()
+        return self._log.read() if self._log else ""
 
     def close(self):
         if self._process:

@@ -87,6 +87,10 @@ class Finished:
 def difference(ours, theirs):
     """The largest error in any tensor, relative to the largest value in all."""
     assert ours.keys() == theirs.keys()
+    ours, theirs = ({name: t.detach() for name, t in each.items()} for each in (ours, theirs))
     scale = max(float(tensor.abs().max()) for tensor in theirs.values())
     assert scale > 0
-    return max(float((ours[name] - theirs[name]).abs().max().nan_to_num(scale)) for name in ours) / scale
+    return (
+        max(float((ours[name] - theirs[name]).abs().max().nan_to_num(scale)) for name in ours)
+        / scale
+    )

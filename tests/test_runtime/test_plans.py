@@ -44,7 +44,14 @@ PPO_PLANS = {
         "critic_inf": at(1, prefetch=3),
         "critic_train": at(0, offload=True),
         "rest": at(dp=2, offload=True, prefetch=1),
-        "order": ("actor_gen", "critic_inf", "reward_inf", "ref_inf", "actor_train", "critic_train"),
+        "order": (
+            "actor_gen",
+            "critic_inf",
+            "reward_inf",
+            "ref_inf",
+            "actor_train",
+            "critic_train",
+        ),
     },
     "a copy that shares its home's memory": {"actor_gen": at(dp=4), "rest": at(1, dp=2)},
 }
@@ -63,7 +70,11 @@ OTHER_PLANS = {
 def keys(tmp_path_factory):
     folder = tmp_path_factory.mktemp("inputs")
     rows = [
-        {"prompt": "abcdefghijkl"[n:] * (1 + n % 3), "chosen": "lkjihgfed"[n:], "rejected": "ab" * n + "c"}
+        {
+            "prompt": "abcdefghijkl"[n:] * (1 + n % 3),
+            "chosen": "lkjihgfed"[n:],
+            "rejected": "ab" * n + "c",
+        }
         for n in range(7)
     ]
     (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
@@ -83,6 +94,7 @@ def keys(tmp_path_factory):
         # Adam magnifies the rounding of gradients near zero, unless they are below its epsilon.
         "train.eps": 1e-3,
         "train.beta1": 0,
+        "++algorithm.bootstrap": True,
         "train.weight_decay": 0.1,
         "checkpoint.every_steps": 2,
     }
@@ -132,7 +144,9 @@ def test_ppo_over_nodes_with_the_collectives_of_a_cuda_run(ranks, keys, alone, t
 
 @pytest.mark.parametrize("name", OTHER_PLANS)
 @pytest.mark.parametrize("algorithm", ["grpo", "remax", "dpo", "sft", "rm"])
-def test_each_algorithm_gives_the_result_of_one_process(ranks, keys, alone, tmp_path, algorithm, name):
+def test_each_algorithm_gives_the_result_of_one_process(
+    ranks, keys, alone, tmp_path, algorithm, name
+):
     changes = {"algorithm": algorithm}
     if algorithm == "grpo":
         changes |= {"generation.top_k": 200, "generation.top_p": 0.9, "train.ref_ema": 0.3}

@@ -1,0 +1,1 @@
+"""The speed table of docs/performance.md. Every figure is a ratio from one run."""

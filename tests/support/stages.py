@@ -1,0 +1,118 @@
+"""Runs a model's forward pass and generation outside any algorithm."""
+
+from pathlib import Path
+
+import numpy as np
+
+from conf.compose import compose
+from search.plan.batching import make_units, micro_batches
+from search.plan.graph import Call, Kind
+from search.plan.placement import Layout, Placement
+from search.plan.shape import read_shape
+
+
+def local_mesh(*keys):
+    from runtime.device import open_device
+    from runtime.network import Mesh, Network
+
+    return Mesh(Network(open_device(compose(keys), 1, 0)), Layout())
+
+
+def load_weights(folder, mesh, scores=False):
+    from runtime.model.sources import Pretrained, fill
+    from runtime.model.weights import Weights
+
+    shape = read_shape(Path(folder), scores=scores)
+    weights = Weights(shape, mesh.layout, mesh.network.rank, mesh.device)
+    fill(weights.flat, weights.arrangement, Pretrained(Path(folder)))
+    return weights
+
+
+def readout_of(rows, outputs=(), fn=None, whole_rows=False, options=None, **columns):
+    """`rows` has a prompt and its answers each. Returns the readout and its units."""
+    from runtime.inference import Readout
+    from runtime.samples import Results, Samples
+
+    each = len(rows[0][1])
+    answers = [np.array(answer) for _, group in rows for answer in group]
+    writes = {name: name for name in outputs}
+    call = Call(name="probe", kind=Kind.INFER, model="actor", writes=writes, samples_per_row=each)
+    samples = Samples(
+        call=call,
+        prompts={row: np.array(prompt) for row, (prompt, _) in enumerate(rows)},
+        columns={k: dict(enumerate(v)) for k, v in {"response": answers, **columns}.items()},
+        options=options or {},
+    )
+    prompts = [len(prompt) for prompt, _ in rows for _ in range(each)]
+    lengths = [len(answer) for answer in answers]
+    units = make_units(range(len(answers)), prompts, lengths, each, whole_rows=whole_rows)
+    return Readout(samples=samples, results=Results(call), fn=fn), units
+
+
+def forward(weights, mesh, rows, outputs, most_tokens=4096):
+    """Each output by sample, on the last stage."""
+    from runtime.inference import infer
+    from runtime.model.stage import Stage
+
+    readout, units = readout_of(rows, outputs)
+    infer(Stage(weights, mesh), readout, micro_batches(units, most_tokens))
+    return {key: [v for _, v in sorted(c.items())] for key, c in readout.results.columns().items()}
+
+
+def sample(weights, mesh, prompts, each=1, cache_tokens=None, graphs=None, **sampling):
+    from runtime.generation.engine import generate
+    from runtime.generation.graphs import Graphs
+    from runtime.generation.noise import sample_key
+    from runtime.generation.pages import Answer
+    from runtime.generation.sampler import Sampling
+    from runtime.model.stage import Stage
+
+    answers = [
+        Answer(
+            sample=n,
+            row=n // each,
+            prompt=np.array(prompts[n // each]),
+            key=sample_key(0, 1, "", n),
+        )
+        for n in range(len(prompts) * each)
+    ]
+    placement = Placement(layout=mesh.layout, cache_tokens=cache_tokens)
+    generate(Stage(weights, mesh), answers, Sampling(**sampling), placement, graphs or Graphs(mesh))
+    return answers
+
+
+def gradients(weights, mesh, readout, batches):
+    """The mean loss and its gradient, on one rank."""
+    from runtime.model.stage import Stage
+    from runtime.training.gradients import Gradients
+    from runtime.training.passes import Passes
+    from runtime.training.pipeline import one_forward_one_backward
+
+    buffer = Gradients(weights, mesh)
+    buffer.reset()
+    stage = Stage(weights, mesh, buffer.flat)
+    passes = [Passes(stage, readout, units, recompute=False) for units in batches]
+    one_forward_one_backward(stage, passes, buffer.reduce_through)
+    total, count = sum(each.loss for each in passes).tolist()
+    views = {
+        name: weights.arrangement.view(buffer.flat, name) for name in weights.arrangement.slices
+    }
+    return total / count, {name: view.cpu() / count for name, view in views.items()}
+
+
+def probe(mpi, folder, layout, rows, scores=False, new_tokens=0):
+    """On the pool of ranks: the model's outputs for `rows`, and greedy answers to their prompts."""
+    from runtime import bootstrap
+    from runtime.network import Mesh
+
+    world = bootstrap.start(compose([f"cluster.devices_per_node={mpi.size}"]), mpi)
+    world.network.connect(layout.groups(trains=False))
+    mesh = Mesh(world.network, layout)
+    weights = load_weights(folder, mesh, scores)
+    found = forward(weights, mesh, rows, ("values", "score") if scores else ("logprobs", "entropy"))
+    if new_tokens:
+        prompts = [prompt for prompt, _ in rows]
+        found["greedy"] = sample(weights, mesh, prompts, max_new_tokens=new_tokens, temperature=0)
+    bootstrap.share(mpi, None)
+    world.close()
+    return found
