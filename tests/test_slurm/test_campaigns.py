@@ -95,6 +95,16 @@ def test_the_jobs_alone_keep_the_cap_across_arrays_and_finish_the_table(cluster,
     assert max(accumulate(change for _, change in events)) <= 2
 
 
+def test_a_search_job_plans_and_submits_in_the_commands_place(cluster, tmp_path):
+    trial = Trial(tmp_path, "cluster=slurm", "cluster.search_job=true").write({"seed": [0, 1]})
+    with cluster.queue_held():
+        assert trial.run() == trial.run() == 0
+        assert trial.column("predicted_step_seconds") == ["", ""]
+        assert sum("search" in name for name in cluster.jobs().values()) == 1
+    until(lambda: trial.column("state") == ["finished"] * 2)
+    assert trial.starts() == [1, 1]
+
+
 def test_a_thousand_cells_stay_within_the_array_limit_and_are_polled_in_one_call(
     cluster, tmp_path, monkeypatch
 ):

@@ -139,9 +139,9 @@ def test_text_stays_text_in_the_table_and_numbers_stay_numbers():
     texts = ["=1+1", "+cmd", "-2+3", "@SUM(A1)", "\t=1", " =1", '=A("b,\nc")']
     numbers = [-1, -0.5, "-1e-3", "+2"]
     rows = {
-        str(n): Row(cell=n, repeat=1, values={"=axis": value}, reason=str(value))
+        str(n): Row(cell=n, repeat=1, values={"=axis": value})
         for n, value in enumerate(texts + numbers)
     }
     table = list(csv.DictReader(io.StringIO(as_csv(rows), newline="")))
     expected = [f"'{text}" for text in texts] + [str(number) for number in numbers]
-    assert [row["'=axis"] for row in table] == [row["reason"] for row in table] == expected
+    assert [row["'=axis"] for row in table] == expected

@@ -36,7 +36,7 @@ def main(argv: list[str]) -> int:
 
     spec = read_campaign(Path(file), overrides, arguments.config_dir, arguments.config_name)
     with redirect_stdout(sys.stderr) if spec.settings.json else nullcontext():
-        campaign, ledger = running.carry_out(spec)
+        campaign, ledger = running.carry_out(spec, argv)
     if spec.settings.json:
         print(json.dumps(display.summary(campaign, ledger)))
     asked_to_run = not (spec.settings.dry_run or spec.settings.stop)

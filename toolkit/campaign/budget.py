@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from toolkit.campaign.ledger import Ledger
 
 
-def admit(ledger: Ledger, names: Iterable[str], committed: float) -> None:
+def _admit(ledger: Ledger, names: Iterable[str], committed: float) -> None:
     """Set aside those of these runs that do not fit in the budget, taking them in order."""
     if (budget := ledger.max_gpu_hours) is None:
         return
@@ -20,14 +20,13 @@ def admit(ledger: Ledger, names: Iterable[str], committed: float) -> None:
 
 def admit_planned(ledger: Ledger) -> None:
     planned = [name for name, row in ledger.rows.items() if row.state == "planned"]
-    admit(ledger, planned, sum(row.committed_gpu_hours for row in ledger.known.values()))
+    to_come = sum(row.gpu_hours_to_come for row in ledger.rows.values())
+    _admit(ledger, planned, ledger.gpu_hours + to_come)
 
 
 def admit_at_start(ledger: Ledger, name: str) -> bool:
     """Earlier runs may have cost more than was predicted. Those still queued have cost nothing."""
-    committed = sum(
-        row.committed_gpu_hours if row.state == "running" and other != name else row.gpu_hours
-        for other, row in ledger.known.items()
-    )
-    admit(ledger, [name], committed)
+    others = (row for other, row in ledger.rows.items() if other != name)
+    to_come = sum(row.gpu_hours_to_come for row in others if row.state == "running")
+    _admit(ledger, [name], ledger.gpu_hours + to_come)
     return ledger.rows[name].state != "over_budget"

@@ -88,7 +88,7 @@ class _Loader(yaml.SafeLoader):
 
 
 # A date is text to a launch.
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
 def _load(path: Path) -> dict[str, Any]:

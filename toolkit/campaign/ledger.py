@@ -51,6 +51,7 @@ class Campaign:
         self.results = self.path / "results.csv"
         self.logs = self.path / "logs"
         self.command_lock = self.logs / "command.lock"
+        self.search = Run(self.logs / "search")
         self._ledger = self.path / "campaign.json"
 
     @staticmethod

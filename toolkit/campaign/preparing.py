@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from conf.errors import InputError
+from conf.schema import Config
 from profiler import cache
 from search.costs.datasheet import datasheet
 from search.plan.plan import Plan, load_plan
@@ -41,6 +42,11 @@ class Preparation:
             self._relatives[cell.task].append(cell.name)
             if cell.config and rows[cell.name].state == "planned":
                 self._tasks[cell.task].append(cell)
+
+    @property
+    def configs(self) -> list[Config]:
+        """One for each plan that is yet to be made."""
+        return [self._checked[task].config for task in self._tasks]
 
     def check(self) -> None:
         accepted = set()

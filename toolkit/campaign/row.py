@@ -40,6 +40,5 @@ class Row:
         return self.state in ("failed", "cancelled")
 
     @property
-    def committed_gpu_hours(self) -> float:
-        """What it has cost, or will have when its job ends."""
-        return max(self.gpu_hours, (self.predicted_gpu_hours or 0) * self.under_way)
+    def gpu_hours_to_come(self) -> float:
+        return max(0, (self.predicted_gpu_hours or 0) - self.gpu_hours) if self.under_way else 0

@@ -1,13 +1,14 @@
 """One command's work on a campaign: find what is missing, prepare it, start it, follow it."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
 from conf.errors import InputError
 from slurm import queue
 from slurm.commands import SlurmError
-from toolkit.campaign import budget, display, submitting
+from toolkit.campaign import budget, deferring, display, submitting
 from toolkit.campaign.cells import Cell, expand
 from toolkit.campaign.file import Spec
 from toolkit.campaign.ledger import Campaign, Ledger
@@ -27,7 +28,8 @@ _PATIENCE_SECONDS = 900
 
 
 @explaining_os_errors()
-def carry_out(spec: Spec) -> tuple[Campaign, Ledger]:
+def carry_out(spec: Spec, arguments: Sequence[str]) -> tuple[Campaign, Ledger]:
+    """`arguments` are the command's own, for a job that runs it again."""
     settings, campaign = spec.settings, Campaign(str(spec.settings.run_dir))
     campaign.check_is_ours()
     try:
@@ -37,10 +39,12 @@ def carry_out(spec: Spec) -> tuple[Campaign, Ledger]:
         if not any(cell.config for cell in cells):
             raise InputError(f"No cell can run. The first: {cells[0].problem}")
         if settings.dry_run:
-            return campaign, _prepare(campaign, cells, settings)
+            ledger, preparation = _check(campaign, cells, settings)
+            _forecast(ledger, preparation)
+            return campaign, ledger
         tell = cache(lambda: say("Another command is working on this campaign; waiting for it."))
         with holding(campaign.command_lock, lambda: bool(tell())):
-            _start(campaign, cells, settings)
+            _start(campaign, cells, settings, arguments)
         if settings.wait:
             _follow(campaign, min(c.config.cluster.poll_seconds for c in cells if c.config))
     except SlurmError as error:
@@ -54,7 +58,7 @@ def carry_out(spec: Spec) -> tuple[Campaign, Ledger]:
     return campaign, ledger
 
 
-def _prepare(campaign: Campaign, cells: list[Cell], settings: Settings) -> Ledger:
+def _check(campaign: Campaign, cells: list[Cell], settings: Settings) -> tuple[Ledger, Preparation]:
     """The ledger as it should be, with the runs to start as `planned`. It is not saved yet."""
     ledger, poll = campaign.load(), Poll()
     known = ledger.known
@@ -69,13 +73,14 @@ def _prepare(campaign: Campaign, cells: list[Cell], settings: Settings) -> Ledge
     preparation.check()
     if all(row.state == "invalid" for row in rows.values()):
         raise InputError(f"No cell can run. The first: {rows[cells[0].name].reason}")
-    if not settings.dry_run:
-        preparation.profile()
-    preparation.plan()
     ledger.adopt(rows, settings.max_gpu_hours)
+    return ledger, preparation
+
+
+def _forecast(ledger: Ledger, preparation: Preparation) -> None:
+    preparation.plan()
     budget.admit_planned(ledger)
     display.show_forecast(ledger, preparation.notes)
-    return ledger
 
 
 def _survey(campaign: Campaign, cell: Cell, known: Row | None, poll: Poll) -> Row:
@@ -87,8 +92,14 @@ def _survey(campaign: Campaign, cell: Cell, known: Row | None, poll: Poll) -> Ro
     return look_at(campaign.run(cell.name), row, poll)
 
 
-def _start(campaign: Campaign, cells: list[Cell], settings: Settings) -> None:
-    prepared = _prepare(campaign, cells, settings)
+def _start(
+    campaign: Campaign, cells: list[Cell], settings: Settings, arguments: Sequence[str]
+) -> None:
+    prepared, preparation = _check(campaign, cells, settings)
+    handed_over = not settings.wait and deferring.hand_over(campaign, preparation, arguments)
+    if not handed_over:
+        preparation.profile()
+        _forecast(prepared, preparation)
     with campaign.editing() as ledger:
         rows, known = prepared.rows, ledger.known
         for name, row in rows.items():
@@ -98,6 +109,8 @@ def _start(campaign: Campaign, cells: list[Cell], settings: Settings) -> None:
                     known[name], cell=row.cell, repeat=row.repeat, values=row.values
                 )
         ledger.adopt(rows, settings.max_gpu_hours)
+    if handed_over:
+        return
     if all(row.state in SET_ASIDE for row in rows.values()):
         raise InputError(f"Every cell is set aside; {campaign.results} has the reasons.")
     planned = [cell for cell in cells if rows[cell.name].state == "planned"]
@@ -144,7 +157,7 @@ def _stop(campaign: Campaign) -> Ledger:
     if not campaign.is_written():
         raise InputError(f"{campaign.path} holds no campaign to stop.")
     with campaign.editing() as ledger:
-        submitting.cancel(ledger)
+        submitting.cancel(campaign, ledger)
     _follow(campaign, poll_seconds=5)
     display.show_ending(campaign, ledger := campaign.load())
     return ledger

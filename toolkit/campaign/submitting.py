@@ -9,6 +9,7 @@ from conf.errors import InputError
 from slurm import queue
 from slurm.commands import SlurmError
 from toolkit.campaign.cells import Cell
+from toolkit.campaign.deferring import search_job
 from toolkit.campaign.ledger import Campaign, Ledger
 from toolkit.campaign.tracking import Poll
 from toolkit.lifecycle import jobs
@@ -45,8 +46,9 @@ def live_jobs(ledger: Ledger) -> list[str]:
     return [job.id for job in found if not job.ended and job.name.startswith("reshard-")]
 
 
-def cancel(ledger: Ledger) -> None:
-    if live := live_jobs(ledger):
+def cancel(campaign: Campaign, ledger: Ledger) -> None:
+    """The newest array goes first: the end of an earlier one would let it start."""
+    if live := [*live_jobs(ledger), *filter(None, [search_job(campaign)])]:
         queue.cancel(*sorted({job.partition("_")[0] for job in live}, reverse=True))
     say(f"Cancelled {len(live):,} jobs.")
 
@@ -74,7 +76,7 @@ def _submit_array(
         jobs.submit_array(runs, folder, at_once=at_once, after_end=after, main=_TASK)
     except (InputError, SlurmError) as error:
         refusal = str(error)  # Such as a site's limit on queued jobs; earlier parts are in.
-    arrays = {}
+    arrays: dict[str, None] = {}
     for name, run in zip(names, runs, strict=True):
         submission = run.submission()
         if submission and submission.job and submission.logs == str(folder):

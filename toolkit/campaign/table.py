@@ -24,7 +24,7 @@ def records(rows: Mapping[str, Row]) -> list[dict[str, Any]]:
             **row.values,
             **{name: getattr(row, name) for name in _FIGURES},
             "folder": f"cells/{name}",
-            "reason": row.reason,
+            "reason": " ".join(row.reason.split()),
         }
         for name, row in sorted(rows.items(), key=lambda pair: (pair[1].cell, pair[1].repeat))
     ]

@@ -42,8 +42,8 @@ def accounted(run: Run, job: str | None = None) -> Iterator[bool]:
         hours = (time.monotonic() - began) * (row.device_count or 0) / 3600
         with campaign.editing() as ledger:
             if name in ledger.known:
-                ledger.change(name, gpu_hours=row.gpu_hours + hours)
-            # Also for the others: one whose node died has left no word.
+                ledger.change(name, state="running", gpu_hours=row.gpu_hours + hours)
+            # This enters its ending, and that of any other whose node died without a word.
             refresh(campaign, ledger)
 
 

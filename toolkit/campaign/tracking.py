@@ -83,6 +83,8 @@ def look_at(run: Run, row: Row, poll: Poll) -> Row:
     return replace(
         row,
         step_seconds=typical(lines, "step_seconds"),
+        predicted_step_seconds=typical(lines, "predicted_step_seconds")
+        or row.predicted_step_seconds,
         tokens_per_second=typical(lines, "tokens_per_second"),
         peak_memory_gb=highest(lines, "peak_memory_gb"),
     )

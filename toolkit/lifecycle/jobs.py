@@ -106,7 +106,6 @@ def submit_array(
 
     Each task asks for the most time and memory that any run needs. Where Slurm's limit on an
     array's size takes several, each waits for the one before, so that `at_once` holds overall.
-    `main` is the module that each task runs, with the supervisor's arguments.
     `main` is the module that a task runs, with the supervisor's arguments.
     """
     size, arrays = batch.largest_array(), []

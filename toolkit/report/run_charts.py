@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -21,7 +22,8 @@ def timelines(panels: dict[str, list[Span]], devices: int) -> Figure:
     """One above the other, on one axis of time."""
     figure = new_figure(len(panels) * min(1.2 + 0.2 * devices, 3) + 0.4)
     colors = call_colors(span for spans in panels.values() for span in spans)
-    column, legend = figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0], {}
+    column = figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0]
+    legend: dict[str, Artist] = {}
     for axes, (title, spans) in zip(column, panels.items(), strict=True):
         # A span of no length gives a row to devices that the plan leaves unused.
         draw_timeline(axes, [*spans, Span("", "call", (devices - 1,), 0, 0)], colors)
@@ -32,7 +34,7 @@ def timelines(panels: dict[str, list[Span]], devices: int) -> Figure:
                     transform=axes.get_yaxis_transform())  # fmt: skip
         axes.set(title=title, facecolor="#f4f5f8")
         axes.label_outer()
-    figure.legend(list(legend.values()), list(legend), loc="outside right upper")
+    figure.legend(legend.values(), legend.keys(), loc="outside right upper")
     return figure
 
 

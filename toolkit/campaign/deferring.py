@@ -1,0 +1,49 @@
+"""With `cluster.search_job`, a small job plans and submits, so that nobody waits for a profile."""
+
+from collections.abc import Sequence
+
+from slurm import queue
+from slurm.environment import python_module
+from toolkit.campaign.ledger import Campaign
+from toolkit.campaign.preparing import Preparation
+from toolkit.lifecycle import jobs, pipeline, profiling
+from toolkit.lifecycle.display import say
+from toolkit.lifecycle.standing import find_job
+
+
+def hand_over(campaign: Campaign, preparation: Preparation, arguments: Sequence[str]) -> bool:
+    """Whether a job will run the command again, with these arguments, in place of this one.
+
+    That job follows one profiling job. If another kind of node needs one, it hands over in turn.
+    """
+    configs = preparation.configs
+    config = next((c for c in configs if c.cluster.search_job and not pipeline.runs_here(c)), None)
+    if not config:
+        return False
+    job = search_job(campaign)
+    if job and job != queue.own_job():
+        say(f"Search job {job} will plan and submit what is missing.")
+        return True
+    after = []
+    for _, checked, run in preparation.unprofiled():
+        # A search job asks for each profile once, so that jobs cannot follow each other for ever.
+        if not (job and run.submission()):
+            earlier = profiling.queued_profiling_job(run)
+            after.append(earlier or profiling.submit_profiling_job(checked, run))
+            break
+    if job and not after:
+        return False
+    run, seconds = campaign.search, sum(each.search.seconds for each in configs)
+    command = python_module("toolkit.campaign", *arguments, "cluster.allocation=new")
+    request = jobs.search_job(config, run.job_name("search"), command, run.logs, seconds, after)
+    say(
+        f"Submitted search job {jobs.submit(run, 'search', request)}, which will plan the cells "
+        f"and submit them. Its output will be in {run.logs}. You can log out."
+    )
+    return True
+
+
+def search_job(campaign: Campaign) -> str | None:
+    """The one that is queued or running."""
+    job = find_job(campaign.search.submission())
+    return job.id if job and not job.ended else None
