@@ -16,8 +16,6 @@ from tests.support.launches import command_line, toolkit, until
 from toolkit.campaign.ledger import Campaign
 from toolkit.campaign.tracking import refresh
 
-pytestmark = pytest.mark.slurm
-
 SPOILED_REWARD = '''
 import os
 from pathlib import Path
@@ -42,6 +40,7 @@ def states(campaign):
     return [row["state"] for row in results(campaign)]
 
 
+@pytest.mark.slurm
 def test_the_small_campaign_ends_with_one_row_a_cell_after_an_interruption(cluster, tmp_path):
     (tmp_path / "reward.py").write_text(SPOILED_REWARD)
     out = tmp_path / "out"
@@ -75,6 +74,7 @@ def test_the_small_campaign_ends_with_one_row_a_cell_after_an_interruption(clust
     assert all(rows[row["algorithm"], row["plan"]]["job"] == row["job"] for row in done)
 
 
+@pytest.mark.slurm
 def test_the_jobs_alone_keep_the_cap_across_arrays_and_finish_the_table(cluster, tmp_path):
     trial = Trial(tmp_path, "cluster=slurm", acts="linger")
     with cluster.queue_held():
@@ -95,6 +95,7 @@ def test_the_jobs_alone_keep_the_cap_across_arrays_and_finish_the_table(cluster,
     assert max(accumulate(change for _, change in events)) <= 2
 
 
+@pytest.mark.slurm
 def test_a_search_job_plans_and_submits_in_the_commands_place(cluster, tmp_path):
     trial = Trial(tmp_path, "cluster=slurm", "cluster.search_job=true").write({"seed": [0, 1]})
     with cluster.queue_held():
@@ -105,6 +106,7 @@ def test_a_search_job_plans_and_submits_in_the_commands_place(cluster, tmp_path)
     assert trial.starts() == [1, 1]
 
 
+@pytest.mark.slurm
 def test_a_thousand_cells_stay_within_the_array_limit_and_are_polled_in_one_call(
     cluster, tmp_path, monkeypatch
 ):
@@ -130,3 +132,14 @@ def test_a_thousand_cells_stay_within_the_array_limit_and_are_polled_in_one_call
 
         assert trial.run("stop=true") == 0
     assert set(trial.column("state")) == {"cancelled"}
+
+
+@pytest.mark.soak
+def test_each_kind_of_node_is_profiled_once_with_nobody_waiting(cluster, tmp_path):
+    keys = ("cluster=slurm", "cluster.search_job=true", "profile=auto", f"cache_dir={tmp_path}/c")
+    trial = Trial(tmp_path, *keys)
+    trial.write({"runtime.deterministic": [False, True], "train.batch_size": [2, 4]})
+    assert trial.run() == 0
+    until(lambda: trial.column("state") == ["finished"] * 4, seconds=600)
+    assert trial.column("profile_source") == ["measured"] * 4
+    assert sum("profile" in name for name in cluster.jobs().values()) == 2

@@ -28,8 +28,11 @@ def speedups(found: Sequence[Speedup]) -> Figure:
     axes, measured = figure.add_subplot(), [each.measured for each in found]
     if named:
         rows = range(len(found))
-        bars = axes.barh(rows, measured, 0.66, color=MEASURED, label="measured")
-        axes.bar_label(bars, fmt="%.2f×", label_type="center", color="white")
+        axes.barh(rows, measured, 0.66, color=MEASURED, label="measured")
+        figures = axes.secondary_yaxis("right")
+        figures.set_ticks(rows, [f"{each:.2f}×" for each in measured], weight="bold")
+        figures.tick_params(length=0)
+        figures.spines[:].set_visible(False)
         predicted = [each.predicted or np.nan for each in found]
         axes.plot(predicted, rows, "D", color=PREDICTED, mec="white", label="predicted")
         axes.set_yticks(rows, [short(each.label) for each in found])

@@ -43,7 +43,7 @@ def run_page(run: Run) -> dict[str, Any]:
         "error": relative_error(seconds, measured),
         "tokens_per_second": typical(lines, "tokens_per_second"),
         "peak_memory_gb": highest(lines, "peak_memory_gb"),
-        "realloc_gb": (typical(lines, "realloc_bytes") or 0) / 1e9,
+        "realloc_bytes": typical(lines, "realloc_bytes"),
         **_time(run, config, plan, lines),
         "actions": _actions(plan, lines),
         "memory": _memory(config, plan, profile, lines),
