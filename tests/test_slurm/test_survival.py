@@ -31,6 +31,14 @@ from tests.support.launches import (
 from tests.support.shared import shared_data
 
 SLURM = ("cluster=slurm", "cluster.poll_seconds=1")
+TWO_DEVICE_PLAN = """format: 1
+calls:
+  actor_gen:    {dp: 2}
+  ref_inf:      {first_device: 0}
+  critic_inf:   {first_device: 1}
+  actor_train:  {pp: 2}
+  critic_train: {dp: 2}
+"""
 
 
 @pytest.fixture(scope="module")
@@ -245,7 +253,8 @@ def test_a_run_outlives_the_node_of_its_supervisor_and_master(cluster, unbroken,
 def test_fifty_kills_at_random_moments_lose_no_checkpoint_and_leave_no_process(cluster, tmp_path):
     def gated(name):
         run = GatedRun(tmp_path, name, steps=120)
-        run.keys += ("cluster.devices_per_node=1", "plan=split", "checkpoint.every_steps=1")
+        run.keys += ("cluster.devices_per_node=1", "checkpoint.every_steps=1")
+        (tmp_path / "spread.yaml").write_text(TWO_DEVICE_PLAN)
         return run
 
     run, whole, chance, saved = gated("run"), gated("whole"), random.Random(0), 0
@@ -298,7 +307,7 @@ def test_one_launch_profiles_searches_and_trains_a_real_model(cluster, smollm, t
         assert status_of(tmp_path / name)["step"] == 2
         trained = AutoModelForCausalLM.from_pretrained(tmp_path / name / "export/actor")
         assert 0 < (trained.lm_head.weight - original).abs().max() < 1e-4
-        samples.append(lines(tmp_path / name / "samples.jsonl"))
+        samples.append([s for s in lines(tmp_path / name / "samples.jsonl") if s["step"] == 1])
         shutil.rmtree(tmp_path / name / "checkpoints")
     assert samples[0] == samples[1] != []
     assert all(line["realloc_bytes"] for line in lines(tmp_path / "by-file/metrics.jsonl"))

@@ -19,7 +19,9 @@ from toolkit.lifecycle.run import Run
 def finished_run(path, completion="aaaa", grad_norm=2.0):
     run = Run(path)
     run.save_progress(Progress(state="finished", step=1))
-    run.metrics.write_text(json.dumps({"grad_norm": grad_norm, "realloc_bytes": 8}) + "\n")
+    run.metrics.write_text(
+        json.dumps({"step": 1, "grad_norm": grad_norm, "realloc_bytes": 8}) + "\n"
+    )
     run.samples.write_text(json.dumps({"completion": completion}) + "\n")
     return run
 

@@ -1,7 +1,6 @@
 """A run folder as the commands see it: whose it is, its jobs, and how they ended."""
 
 import hashlib
-import json
 import os
 import time
 import uuid
@@ -14,6 +13,7 @@ from conf.errors import InputError
 from conf.files import read_document, write_atomically, write_document
 from runtime.checkpoint.manifest import latest_step
 from runtime.folder import RunFolder
+from toolkit.measures import read_journal
 
 Stage = Literal["profile", "search", "train"]
 Word = Literal["running", "requeued", "stopped", "finished", "failed"]
@@ -138,9 +138,7 @@ class Run(RunFolder):
             return False
 
     def read_metrics(self) -> list[dict[str, Any]]:
-        """The whole lines; a running job may be in the middle of one."""
-        text = self.metrics.read_text("utf-8") if self.metrics.exists() else ""
-        return [json.loads(line) for line in text.split("\n")[:-1] if line]
+        return list(read_journal(self.metrics))
 
 
 def new_run_dir(label: str) -> str:
