@@ -55,8 +55,9 @@ def compose(
 def quote_clock_times(text: str) -> str:
     """YAML reads an unquoted 12:00:00 as the number 43200. Keep what was typed."""
     for token in reversed(list(yaml.scan(text))):
-        plain = isinstance(token, yaml.ScalarToken) and token.plain
-        if plain and re.fullmatch(r"\d+(:\d+)+", token.value):
+        if not (isinstance(token, yaml.ScalarToken) and token.plain):
+            continue
+        if re.fullmatch(r"\d+(:\d+)+", token.value):
             start, end = token.start_mark.index, token.end_mark.index
             text = f'{text[:start]}"{token.value}"{text[end:]}'
     return text

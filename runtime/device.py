@@ -11,10 +11,15 @@ from torch import Tensor
 
 from conf.errors import InputError
 from conf.schema import Config
+from conf.site import cache_folder
 from runtime.live_tensors import LiveTensors
+from runtime.model.thin_matmul import thin_matmul
 from search.plan.sizes import SIZES
 
 Result = TypeVar("Result")
+THIN_ROWS = range(2, 33)
+# A matrix with fewer elements gains too little to be worth a compiler's start.
+_THIN_FROM = 1 << 15
 
 
 class Device:
@@ -31,6 +36,7 @@ class Device:
         self.sizes = SIZES[config.cluster.device]
         self.threads = threads
         self.compiles = config.runtime.compile
+        self._cache_folder = cache_folder(config.cache_dir)
         self._poisons = config.runtime.poison
         limit = config.cluster.device_memory_gb
         self._live = LiveTensors(limit and limit * 1e9) if config.runtime.count_tensors else None
@@ -70,13 +76,10 @@ class Device:
         if self._poisons and tensor.is_floating_point():
             tensor.fill_(torch.nan)
 
-    def repack(self, weight: Tensor) -> Callable[[Tensor], Tensor] | None:
-        """`x @ weight.T` from a second copy, laid out for a few rows; None where none is faster."""
-        small = weight.numel() < self.sizes.repack_from_elements
-        if small or weight.dtype != torch.float32 or not torch.backends.mkldnn.is_available():
-            return None
-        packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 16)
-        return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, None, "none", [], "")
+    def thin_matmul(self, weight: Tensor) -> Callable[[Tensor, Tensor], Tensor] | None:
+        """A kernel for `x @ weight.T` that beats the usual one on `THIN_ROWS`, if there is one."""
+        suits = weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _THIN_FROM
+        return thin_matmul(self._cache_folder) if suits else None
 
     def capture(self, step: Callable[[], Result]) -> tuple[Callable[[], None], Result]:
         """Record `step` without running it. Each replay fills the same result."""
@@ -129,9 +132,6 @@ class CudaDevice(Device):
 
     def offload_room(self, tensor: Tensor) -> Tensor:
         return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
-
-    def repack(self, weight: Tensor) -> None:
-        return None
 
     def capture(self, step: Callable[[], Result]) -> tuple[Callable[[], None], Result]:
         graph = torch.cuda.CUDAGraph()

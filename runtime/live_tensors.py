@@ -44,17 +44,15 @@ class _Watcher(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
-        known = {id(_owner(each)) for each in _tensors([args, list((kwargs or {}).values())])}
+        known = {
+            id(each.untyped_storage()) for each in _tensors([args, list((kwargs or {}).values())])
+        }
         for tensor in _tensors([result]):
-            owner = _owner(tensor)
+            owner = tensor.untyped_storage()
             if id(owner) not in known and not tensor.is_meta:
                 known.add(id(owner))
-                self._live.add(owner, tensor.numel() * 4 if tensor.is_mkldnn else owner.nbytes())
+                self._live.add(owner, owner.nbytes())
         return result
-
-
-def _owner(tensor: torch.Tensor) -> Any:
-    return tensor if tensor.is_mkldnn else tensor.untyped_storage()
 
 
 def _tensors(values: Any) -> Iterator[torch.Tensor]:

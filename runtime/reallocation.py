@@ -1,7 +1,6 @@
 """Fills a copy of a model in one layout from its home in another."""
 
 from collections.abc import Sequence
-from itertools import zip_longest
 
 from runtime.model.weights import Weights
 from runtime.network import Network, Transfer
@@ -20,7 +19,7 @@ class Reallocation:
         direct = [[r for r in each if not r.relayed and r.source != r.target] for each in mine]
         relayed = [[route for route in each if route.relayed] for each in mine]
         # One bucket spreads inside a node while the next crosses into it.
-        pairs = zip_longest(direct, [[], *relayed], fillvalue=[])
+        pairs = zip([*direct, []], [[], *relayed], strict=True)
         self._batches = [entering + spreading for entering, spreading in pairs]
 
     @property

@@ -8,12 +8,12 @@ algorithm:
   data: prompts
   least_samples_per_prompt: 2
 
-  clip: 0.2  # below a probability ratio of 1
-  clip_high: null  # above it; unset is the same
-  average: token  # the loss is a mean over tokens, or over each sequence's own mean
-  baseline: mean  # or leave_one_out, as in RLOO
+  clip: 0.2  # the clip below a probability ratio of 1
+  clip_high: null  # the clip above it; unset is the same
+  average: token  # the loss is a mean over tokens; with `sequence`, over each answer's own mean
+  baseline: mean  # the group's mean reward; with `leave_one_out`, the others', as in RLOO
   scale_by_std: true  # divide advantages by the spread of the group's rewards
-  weight_kl: true  # by the probability ratio, which makes the penalty's gradient unbiased
+  weight_kl: true  # weight the KL by the probability ratio, which unbiases its gradient
 
   limits:
     clip: {above: 0}

@@ -2,7 +2,7 @@ name: remax
 module: runtime.algorithms.remax
 data: prompts
 
-clip: 0.2  # on the probability ratio; it binds only after a step's first update
+clip: 0.2  # the clip on the probability ratio; it binds only after a step's first update
 
 limits:
   clip: {above: 0}

@@ -7,7 +7,7 @@ and leaves the interpreter free for the training that goes on beside it.
 import json
 import os
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import chain
 from math import prod
 from pathlib import Path
@@ -19,7 +19,7 @@ _DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16"}
 
 
 def write_tensors(
-    path: Path, shapes: dict[str, tuple[int, ...]], dtype: torch.dtype, tensors: Iterable[Tensor]
+    path: Path, shapes: Mapping[str, tuple[int, ...]], dtype: torch.dtype, tensors: Iterable[Tensor]
 ) -> dict[str, int]:
     """`tensors` follow the order of `shapes`. Returns the file's entry in a manifest."""
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}

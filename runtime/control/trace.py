@@ -11,7 +11,8 @@ from runtime.control.turn import Turn
 from search.plan.schedule import Lane
 
 _STEPS_KEPT = 20
-_LANES = list(Lane)
+# Perfetto takes thread 0 of all processes for one.
+_THREADS = {lane: number for number, lane in enumerate(Lane, 1)}
 
 
 class Trace:
@@ -27,7 +28,7 @@ class Trace:
                 "cat": action.verb,
                 "ph": "X",
                 "pid": rank,
-                "tid": _LANES.index(action.lanes[0]),
+                "tid": _THREADS[action.lanes[0]],
                 "ts": round((answer.received - answer.seconds - self._origin) * 1e6),
                 "dur": round(answer.seconds * 1e6),
                 "args": {"step": turn.step, "lane": action.lanes[0]},
@@ -40,9 +41,9 @@ class Trace:
     def write(self) -> None:
         if not (events := [event for turn in self._turns for event in turn]):
             return
-        threads = sorted({(event["pid"], event["tid"]) for event in events})
+        threads = sorted({(event["pid"], event["args"]["lane"]) for event in events})
         names = [_name("process_name", pid, 0, f"device {pid}") for pid in dict(threads)]
-        names += [_name("thread_name", pid, tid, _LANES[tid]) for pid, tid in threads]
+        names += [_name("thread_name", pid, _THREADS[lane], lane) for pid, lane in threads]
         write_atomically(self._path, json.dumps({"traceEvents": names + events, "format": FORMAT}))
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from runtime.generation.cache import Cache
+from runtime.generation.cache import Cache, bundle
 from runtime.generation.graphs import Graphs
 from runtime.generation.pages import SCRATCH_PAGE, Answer
 from runtime.generation.sampler import Sampling, draw
@@ -28,6 +28,8 @@ class Wave:
             table[row, : len(answer.pages)] = answer.pages[:width]
             last_tokens[row] = (answer.tokens or answer.prompt)[-1]
         self.counters, self.table = stage.device.tensor(counters), stage.device.tensor(table)
+        # A graph needs shapes that do not depend on what the sequences share.
+        self.bundles = self.table if stage.device.captures else stage.device.tensor(bundle(table))
         # The input of this stage's next step: tokens on the first, activations on the others.
         self.entering = stage.device.tensor(last_tokens)
         # On the last stage, by step.
@@ -67,13 +69,15 @@ class Decoder:
                 receives.append((wave.entering, mesh.previous))
             mesh.network.exchange(sends, receives)
 
-    def step(self, entering: Tensor, counters: Tensor, table: Tensor) -> tuple[Tensor, ...]:
+    def step(
+        self, entering: Tensor, counters: Tensor, table: Tensor, bundles: Tensor
+    ) -> tuple[Tensor, ...]:
         """Tokens and their log-probs on the last stage; activations on the others."""
         stage = self._stage
         first, drawn, last, keys = counters
         # An answer that has finished in this round idles in its own last slot.
         positions = torch.minimum(first + drawn, last)
-        context = stage.context(positions, self._cache.attention(table, positions))
+        context = stage.context(positions, self._cache.attention(table, positions, bundles))
         hidden = stage.embedding(entering) if stage.mesh.first else entering
         for block in stage.blocks:
             hidden = block(hidden, context)
@@ -83,7 +87,9 @@ class Decoder:
         return draw(head.logits(hidden), keys, drawn, self._sampling, head.vocab, head.tp)
 
     def _advance(self, wave: Wave) -> Tensor:
-        outputs = self._graphs.run(self.step, wave.entering, wave.counters, wave.table)
+        outputs = self._graphs.run(
+            self.step, wave.entering, wave.counters, wave.table, wave.bundles
+        )
         wave.counters[1] += 1
         if self._stage.mesh.last:
             wave.tokens.append(outputs[0])

@@ -31,7 +31,6 @@ def generate(
     cache = Cache(stage, pages.count)
     graphs.bind([stage.weights.flat, cache.tensor], sampling)
     decoder = Decoder(stage, cache, sampling, graphs)
-    repacked = False
     while pages.unfinished:
         admission = pages.admit(sizes.most_sequences * stages)
         prefill(stage, cache, admission.prefill, placement.micro_batch_tokens)
@@ -49,10 +48,6 @@ def generate(
             Wave(stage, running[run.start : run.stop], graphs.batch_size(len(run)), width)
             for run in runs
         ]
-        pays = len(runs[0]) in sizes.repacked_batches and left >= sizes.repack_from_tokens
-        if pays and not repacked:
-            stage.repack()
-            repacked = True
         decoder.run_round(waves, steps)
         _collect(stage, waves, steps, sampling)
         pages.release_done()

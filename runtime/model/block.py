@@ -32,7 +32,7 @@ class Block:
         def linear(*names: str, by_input: bool = False) -> Linear:
             weight = parameters(*(f"{prefix}{name}.weight" for name in names))
             bias = parameters.optional(*(f"{prefix}{name}.bias" for name in names))
-            return Linear(weight, bias, mesh.tp, by_input=by_input)
+            return Linear(weight, bias, mesh.tp, mesh.device, by_input=by_input)
 
         self._attention_norm = parameters(prefix + "input_layernorm.weight")
         self._qkv = linear("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")

@@ -21,13 +21,13 @@ class Head:
         self._norm = parameters(FINAL_NORM)
         name = SCORE_HEAD if self._shape.scores else EMBEDDING if self._shape.tied else LM_HEAD
         self.weight = parameters(name)
-        self.linear = Linear(self.weight, None, Group(range(1)))
+        self._linear = Linear(self.weight, None, Group(range(1)), mesh.device)
         self.tp, self.chunk = mesh.tp, mesh.device.sizes.logit_tokens
         self.vocab = share(self._shape, mesh.layout.tp, mesh.part).vocab
 
     def logits(self, hidden: Tensor) -> Tensor:
         """This part's, for decoding."""
-        return self.linear(self._normed(hidden))
+        return self._linear(self._normed(hidden))
 
     def logprobs(
         self, hidden: Tensor, targets: Tensor, temperature: float, *, entropy: bool

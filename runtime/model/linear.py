@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from runtime.device import Device
+from runtime.device import THIN_ROWS, Device
 from runtime.network import Group
 
 
@@ -15,25 +15,25 @@ class Linear:
     """Split over tp by its outputs, or `by_input`, in which case the parts are summed."""
 
     def __init__(
-        self, weight: Tensor, bias: Tensor | None, tp: Group, *, by_input: bool = False
+        self,
+        weight: Tensor,
+        bias: Tensor | None,
+        tp: Group,
+        device: Device,
+        *,
+        by_input: bool = False,
     ) -> None:
         self.weight, self._bias, self._tp, self._by_input = weight, bias, tp, by_input
-        self._repacked: Callable[[Tensor], Tensor] | None = None
-        self._repacked_batches = range(0)
+        self._thin = None if weight.requires_grad else device.thin_matmul(weight)
         self._parallel: Callable[[Tensor], Tensor] | None = None
         if tp.size > 1:
             from runtime.model.megatron import parallel_linear
 
             self._parallel = parallel_linear(weight, tp, by_input=by_input)
 
-    def repack(self, device: Device) -> None:
-        """Prepare for many small batches without gradients."""
-        self._repacked = device.repack(self.weight)
-        self._repacked_batches = device.sizes.repacked_batches
-
     def __call__(self, x: Tensor) -> Tensor:
-        if self._repacked and len(x) in self._repacked_batches:
-            y = self._repacked(x)
+        if self._thin and len(x) in THIN_ROWS and not x.requires_grad:
+            y = self._thin(x, self.weight)
             y = self._tp.all_reduce(y) if self._by_input else y
         elif self._parallel:
             y = self._parallel(x)

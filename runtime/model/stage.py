@@ -50,8 +50,3 @@ class Stage:
 
     def send(self, hidden: Tensor) -> None:
         self.mesh.network.exchange(sends=[(hidden, self.mesh.next)])
-
-    def repack(self) -> None:
-        linears = [linear for block in self.blocks for linear in block.linears]
-        for linear in [*linears, *([self.head.linear] if self.mesh.last else [])]:
-            linear.repack(self.device)

@@ -63,7 +63,7 @@ class ModelCalls:
         if not mesh.reports:
             return {}, Outcome()
         ended = {a.sample: np.array([a.tokens[-1] in sampling.end_tokens]) for a in answers}
-        outputs = {
+        outputs: Columns = {
             "tokens": {a.sample: np.array(a.tokens, np.int32) for a in answers},
             "logprobs": {a.sample: np.array(a.logprobs, np.float32) for a in answers},
             "ended": ended,

@@ -11,7 +11,7 @@ from runtime.network import Mesh, Network
 from runtime.reallocation import Reallocation
 from runtime.run import Run
 from runtime.training.average import Average
-from runtime.training.optimizer import WEIGHT
+from runtime.training.optimizer import WEIGHT, Optimizer
 from runtime.training.trainer import Trainer
 from search.plan.graph import Kind
 from search.plan.placement import Layout
@@ -31,7 +31,9 @@ class Residents:
 
     def connect(self) -> None:
         """Make every group and peer connection that the plan will use."""
-        run, groups, peers = self._run, set(), set()
+        run = self._run
+        groups: set[range] = set()
+        peers: set[int] = set()
         for name, placement in run.plan.calls.items():
             groups |= placement.layout.groups(trains=run.graph.calls[name].kind is Kind.TRAIN)
             if self._rank in placement.layout.devices:
@@ -85,8 +87,9 @@ class Residents:
 
     def to_save(self) -> dict[str, Tensor]:
         """Views of this rank's share of a checkpoint."""
-        tensors = {}
-        owners = {**self.averages, **{m: each.optimizer for m, each in self.trainers.items()}}
+        tensors: dict[str, Tensor] = {}
+        owners: dict[str, Average | Optimizer] = {m: t.optimizer for m, t in self.trainers.items()}
+        owners |= self.averages
         for model, owner in owners.items():
             primary = self._homes[model].primary()
             tensors |= name_intervals(

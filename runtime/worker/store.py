@@ -52,8 +52,8 @@ class Store:
         keys, payload = {}, []
         for key, samples in message.body["wanted"].items():
             parts = [self._turns[message.body["turn"]][key][sample] for sample in samples]
-            payload.append(np.concatenate(parts))
-            keys[key] = (payload[-1].dtype.name, [len(part) for part in parts])
+            payload.append(np.concatenate(parts).tobytes())
+            keys[key] = (np.result_type(*parts).name, [len(part) for part in parts])
         body = {"ticket": message.body["ticket"], "keys": keys}
         self._post.send([message.source], "samples", body, b"".join(payload))
 

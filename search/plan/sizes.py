@@ -26,7 +26,6 @@ SIZES = {
         round_tokens=8,
         logit_tokens=256,
         most_sequences=256,
-        repacked_batches=range(4, 49),
     ),
     # flash-attn's pages are a multiple of 256 tokens.
     "cuda": Sizes(page_tokens=256, round_tokens=16, logit_tokens=2048, most_sequences=512),

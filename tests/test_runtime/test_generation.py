@@ -7,11 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from runtime.algorithms import sft
+from runtime.generation.cache import bundle
 from runtime.generation.noise import sample_key
 from runtime.generation.pages import Answer, Pages
 from runtime.generation.sampler import Sampling, draw
 from runtime.generation.truncation import keep_top_k, keep_top_p
 from runtime.model.block import Block
+from runtime.model.thin_matmul import thin_matmul
 from runtime.network import Group
 from tests.support import models, stages
 from tests.support.runs import difference
@@ -95,12 +97,31 @@ def test_a_small_cache_changes_no_token_and_finished_answers_leave(loaded, block
         assert np.median(block_inputs) <= 4
 
 
-def test_repacked_weights_change_no_token(loaded):
-    weights, mesh = loaded
-    plain = stages.sample(weights, mesh, PROMPTS, 2, max_new_tokens=20)
-    mesh.device.sizes = replace(mesh.device.sizes, repack_from_elements=0)
-    repacked = stages.sample(weights, mesh, PROMPTS, 2, max_new_tokens=20)
-    assert [answer.tokens for answer in repacked] == [answer.tokens for answer in plain]
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_thin_matmul_is_right_and_a_row_ignores_its_batch(loaded, threads, transposed):
+    weight = torch.randn(203, 251).t() if transposed else torch.randn(251, 203)
+    if not (multiply := loaded[1].device.thin_matmul(weight)):
+        pytest.skip("needs a C compiler")
+    x, before = torch.randn(32, 203), torch.get_num_threads()
+    whole = multiply(x, weight)
+    torch.testing.assert_close(whole, x @ weight.t(), atol=1e-4, rtol=0)
+    torch.set_num_threads(threads)
+    parts = [multiply(x[:rows], weight) for rows in (2, 8, 9, 17)]
+    torch.set_num_threads(before)
+    assert all(part.equal(whole[: len(part)]) for part in parts)
+
+
+def test_without_a_compiler_there_is_a_note_and_no_kernel(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert thin_matmul(tmp_path) is None
+    assert "slower without a C compiler" in capsys.readouterr().err
+
+
+def test_answers_to_a_long_prompt_gather_its_pages_once():
+    shared = np.array([[*range(1, 21), 30 + n] for n in range(8)])
+    assert bundle(shared).shape == (1, 28)
+    assert bundle(np.arange(1, 33).reshape(8, 4)).shape == (8, 4)
 
 
 def test_a_groups_prompt_is_computed_once_and_logits_come_in_chunks(loaded, block_inputs):
