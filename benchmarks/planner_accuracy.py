@@ -18,7 +18,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from random import Random
 from statistics import median
-from threading import Event
 
 from conf.compose import compose
 from conf.errors import InputError
@@ -56,6 +55,7 @@ BY_HAND = {
 _NAMED = ("search", "heuristic", "uniform", "split")
 _TIMED_STEPS, _WEIGHED_STEPS = 4, 2
 _LIMIT_SHARE = 0.75
+_RANKS = str(Path(__file__).with_name("planner_ranks.py"))
 
 
 @dataclass(frozen=True)
@@ -191,24 +191,13 @@ def _write_plan(run: Path, graph: Graph, entries: dict[Kind, dict[str, int]]) ->
 
 def _run(checked: Checked, runs: list[Path]) -> None:
     """One set of ranks makes all the runs, to import torch once."""
-    program, log = [sys.executable, __file__, "ranks", *map(str, runs)], runs[0].parent / "log"
+    program, log = [sys.executable, "-P", _RANKS, *map(str, runs)], runs[0].parent / "log"
     if run_once(checked.config.cluster, program, log):
         sys.exit(f"A run failed; see {log}.")
 
 
-def _be_a_rank(runs: list[str]) -> None:
-    from runtime import bootstrap
-    from runtime.main import serve
-
-    for run in runs:
-        serve(RunFolder(Path(run)), bootstrap.open_mpi(), Event())
-    bootstrap.leave()
-
-
 if __name__ == "__main__":
     match sys.argv[1:]:
-        case ["ranks", *runs]:
-            _be_a_rank(runs)
         case ["time" | "memory" as part, name, *keys]:
             {"time": time_runs, "memory": memory_runs}[part](Path(name).absolute(), keys)
         case ["report", *names] if names:

@@ -16,7 +16,6 @@ from runtime.model.stage import Stage
 from runtime.training.gradients import Gradients
 from search.costs.collectives import TpTraffic
 from search.costs.curve import Curve
-from search.costs.parts import repacked_elements
 
 _CACHE_SEQUENCES = 16
 
@@ -38,7 +37,7 @@ def measure_blocks(
             less=lambda n: n * attends(min(n, SEQUENCE_TOKENS)) + 2 * traffic.reduce(n),
         )
 
-    laps = watch.measure({n: _passes(specimen, specimen.learning, n) for n in grid.tokens})
+    laps = watch.measure({n: _passes(specimen, n) for n in grid.tokens})
     return {
         "attention": attention,
         "attention_backward": attention_backward,
@@ -52,9 +51,9 @@ def measure_blocks(
     }
 
 
-def _passes(specimen: Specimen, stage: Stage, tokens: int) -> Experiment:
+def _passes(specimen: Specimen, tokens: int) -> Experiment:
     """As a training call makes them, block by block."""
-    entering = specimen.random(tokens, specimen.shape.hidden)
+    stage, entering = specimen.learning, specimen.random(tokens, specimen.shape.hidden)
 
     def run() -> Iterator[str]:
         context = stage.context_of(specimen.pack(tokens, SEQUENCE_TOKENS))
@@ -93,37 +92,26 @@ def _attention(specimen: Specimen, length: int) -> Experiment:
 def _decoding_costs(
     specimen: Specimen, grid: Grid, watch: Stopwatch, traffic: TpTraffic
 ) -> dict[str, Any]:
-    plain, count = specimen.frozen, grid.blocks
+    count = grid.blocks
     contexts = {n: _cached_attention(specimen, n) for n in (SHORT_CONTEXT, LONG_CONTEXT)}
     short, long = watch.measure(contexts, passes=5)["attend"].values()
     cached = max(0, long - short) / (count * _CACHE_SEQUENCES * (LONG_CONTEXT - SHORT_CONTEXT))
-    laps = watch.measure({n: _decode(specimen, plain, n) for n in grid.sequences})
+    laps = watch.measure({n: _decode(specimen, n) for n in grid.sequences})
 
-    def block(seconds: dict[int, float]) -> Curve:
-        return curve(
-            seconds,
-            each=lambda _: count,
-            less=lambda n: n * SHORT_CONTEXT * cached + 2 * traffic.reduce(n),
-        )
-
-    decode = laps["blocks"]
-    repacked = decode
-    if repacked_elements(specimen.shape, specimen.mesh.layout.tp, specimen.device.sizes)[0]:
-        stage = Stage(specimen.weights, specimen.mesh)
-        stage.repack()
-        batches = [n for n in grid.sequences if n in specimen.device.sizes.repacked_batches]
-        found = watch.measure({n: _decode(specimen, stage, n) for n in batches})
-        repacked = found["blocks"] or decode
+    decode = curve(
+        laps["blocks"],
+        each=lambda _: count,
+        less=lambda n: n * SHORT_CONTEXT * cached + 2 * traffic.reduce(n),
+    )
     return {
         "prepare_decode": curve(laps["prepare"]),
-        "decode": block(decode),
-        "decode_repacked": block(repacked),
+        "decode": decode,
         "cached_token_seconds": cached,
     }
 
 
 def _cached_attention(specimen: Specimen, context: int) -> Experiment:
-    cache, wave = specimen.decoding(specimen.frozen, _CACHE_SEQUENCES, context)
+    cache, wave = specimen.decoding(_CACHE_SEQUENCES, context)
     attend, graphs = cache.attention(wave.table, wave.counters[0]), Graphs(specimen.mesh)
     qkv = specimen.heads(_CACHE_SEQUENCES)
 
@@ -137,8 +125,9 @@ def _cached_attention(specimen: Specimen, context: int) -> Experiment:
     return run
 
 
-def _decode(specimen: Specimen, stage: Stage, sequences: int) -> Experiment:
-    cache, wave = specimen.decoding(stage, sequences, SHORT_CONTEXT)
+def _decode(specimen: Specimen, sequences: int) -> Experiment:
+    stage = specimen.frozen
+    cache, wave = specimen.decoding(sequences, SHORT_CONTEXT)
     entering = specimen.random(sequences, specimen.shape.hidden)
     positions, graphs = wave.counters[0], [Graphs(specimen.mesh) for _ in range(2)]
     prepared = stage.context(positions, cache.attention(wave.table, positions))
@@ -166,11 +155,8 @@ def _upkeep_costs(specimen: Specimen, watch: Stopwatch) -> dict[str, float]:
     optimizer, weights, mesh = specimen.optimizer(), specimen.weights, specimen.mesh
 
     def run() -> Iterator[str]:
-        stage = Stage(weights, mesh)
+        Stage(weights, mesh)
         yield "setup"
-        stage.repack()
-        yield "repack"
-        del stage
         gradients = Gradients(weights, mesh)
         gradients.reset()
         yield "clear"
@@ -180,11 +166,8 @@ def _upkeep_costs(specimen: Specimen, watch: Stopwatch) -> dict[str, float]:
 
     laps = {lap: each[0] for lap, each in watch.measure({0: run}, passes=5).items()}
     [size] = watch.largest([weights.arrangement.size])
-    blocks = specimen.shape.layers
-    repacked = blocks * repacked_elements(specimen.shape, mesh.layout.tp, specimen.device.sizes)[0]
     return {
-        "setup_seconds": laps["setup"] / blocks,
-        "repack_seconds": laps["repack"] / (repacked or size),
+        "setup_seconds": laps["setup"] / specimen.shape.layers,
         "clear_seconds": laps["clear"] / size,
         "update_seconds": laps["update"] / size,
     }

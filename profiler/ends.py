@@ -17,11 +17,9 @@ from runtime.algorithms.maths import clipped_policy_loss
 from runtime.generation.graphs import Graphs
 from runtime.generation.sampler import Sampling, draw
 from runtime.inference import Readout
-from runtime.model.stage import Stage
 from runtime.samples import Results, Samples
 from search.costs.collectives import TpTraffic
 from search.costs.curve import Curve
-from search.costs.parts import repacked_elements
 from search.plan.graph import RESPONSE, Call, Kind
 
 _ANSWER_TOKENS = 32
@@ -55,7 +53,6 @@ def measure_ends(
 _NOTHING = Curve((1,), (0.0,))
 _NO_SAMPLER = {
     "sample": _NOTHING,
-    "sample_repacked": _NOTHING,
     "sample_bytes": 0.0,
     "top_k_seconds": 0.0,
     "top_p_seconds": 0.0,
@@ -102,29 +99,20 @@ def _typical_loss(batch: Batch, output: Output) -> dict[str, Mean]:
 def _sampler(
     specimen: Specimen, grid: Grid, watch: Stopwatch, scale: Scale, traffic: TpTraffic
 ) -> dict[str, Any]:
-    plain, sizes, few = specimen.frozen, specimen.device.sizes, _TRUNCATED_SEQUENCES
-    seconds = watch.measure({n: _sample(specimen, plain, n) for n in grid.head_sequences})["sample"]
-    repacked = seconds
-    if repacked_elements(specimen.shape, specimen.mesh.layout.tp, sizes)[1]:
-        stage = Stage(specimen.weights, specimen.mesh)
-        stage.repack()
-        batches = [n for n in grid.head_sequences if n in sizes.repacked_batches]
-        repacked = watch.measure({n: _sample(specimen, stage, n) for n in batches})["sample"]
+    few = _TRUNCATED_SEQUENCES
+    seconds = watch.measure({n: _sample(specimen, n) for n in grid.head_sequences})["sample"]
     ways = {"plain": _PLAIN, **_TRUNCATED}
-    cut = watch.measure({way: _sample(specimen, plain, few, ways[way]) for way in ways})["sample"]
+    cut = watch.measure({way: _sample(specimen, few, ways[way]) for way in ways})["sample"]
     most = grid.head_sequences[-1]
     return {
         "sample": curve(seconds, less=traffic.sampler),
-        "sample_repacked": curve(repacked or seconds, less=traffic.sampler),
-        "sample_bytes": scale.weigh(_sample(specimen, plain, most))[0]["sample"] / most,
+        "sample_bytes": scale.weigh(_sample(specimen, most))[0]["sample"] / most,
         **{f"{way}_seconds": max(0, cut[way] - cut["plain"]) / few for way in _TRUNCATED},
     }
 
 
-def _sample(
-    specimen: Specimen, stage: Stage, sequences: int, sampling: Sampling = _PLAIN
-) -> Experiment:
-    hidden, head = specimen.random(sequences, specimen.shape.hidden), stage.head
+def _sample(specimen: Specimen, sequences: int, sampling: Sampling = _PLAIN) -> Experiment:
+    hidden, head = specimen.random(sequences, specimen.shape.hidden), specimen.frozen.head
     keys, graphs = specimen.device.tensor(list(range(sequences))), Graphs(specimen.mesh)
 
     def step(hidden: Tensor) -> tuple[Tensor, ...]:

@@ -18,7 +18,7 @@ SEQUENCE_TOKENS = 64
 SHORT_CONTEXT, LONG_CONTEXT = 32, 544
 _TOKENS = (4, 16, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384)
 _LENGTHS = (8, 64, 256, 1024, 4096, 16384)
-_SEQUENCES = (1, 2, 3, 4, 8, 16, 32, 64, 128, 256, 512)
+_SEQUENCES = (1, 2, 4, 8, 12, 16, 32, 40, 64, 128, 256, 512)
 # Larger sizes are extrapolated, which holds once a size fills the device. So a run may take the
 # second time up to there, and only the first beyond.
 _RUN_SECONDS, _FILLING_RUN_SECONDS = 0.15, 1.5

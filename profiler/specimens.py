@@ -64,7 +64,7 @@ class Specimen:
         counts = len(own.heads), len(own.kv_heads), len(own.kv_heads)
         return [self.random(tokens, count, self.shape.head_dim) for count in counts]
 
-    def decoding(self, stage: Stage, sequences: int, context: int) -> tuple[Cache, Wave]:
+    def decoding(self, sequences: int, context: int) -> tuple[Cache, Wave]:
         each = context // self.device.sizes.page_tokens + 1
         answers = [
             Answer(
@@ -76,4 +76,4 @@ class Specimen:
             )
             for n in range(sequences)
         ]
-        return Cache(stage, sequences * each), Wave(stage, answers, sequences, each)
+        return Cache(self.frozen, sequences * each), Wave(self.frozen, answers, sequences, each)

@@ -66,7 +66,7 @@ class Planner:
 
     def _effort(self) -> Effort:
         settings, calls = self.problem.config.search, len(self.problem.graph.placed)
-        patience = int(40 * calls**1.5 * (1 + log2(self.problem.devices)))
+        patience = int(40 * calls**1.5 * (3 + log2(self.problem.devices)))
         proposals = settings.proposals or 4 * patience
         if not settings.early_stop:
             return Effort(proposals=proposals)

@@ -8,7 +8,6 @@ import numpy as np
 from search.plan.placement import Layout
 from search.plan.shape import Shape
 from search.plan.shards import layer_slices, share, stage_layers
-from search.plan.sizes import Sizes
 
 _ALIGNMENT = 64
 
@@ -60,18 +59,6 @@ def elements(shape: Shape, tp: int, pp: int) -> np.ndarray:
     elif pp > 1 or not shape.tied:
         held[-1] += table
     return held
-
-
-@lru_cache(maxsize=1024)
-def repacked_elements(shape: Shape, tp: int, sizes: Sizes) -> tuple[int, int]:
-    """What decoding keeps a second copy of: of one block, and of the head."""
-    own = widths(shape, tp)
-
-    def large(*rows: int) -> int:
-        matrices = (each * shape.hidden for each in rows if sizes.repacked_batches)
-        return sum(size for size in matrices if size >= sizes.repack_from_elements)
-
-    return large(own.queries + 2 * own.keys, own.queries, 2 * own.mlp, own.mlp), large(own.vocab)
 
 
 def padding(shape: Shape, layout: Layout) -> int:

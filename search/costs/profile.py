@@ -74,7 +74,6 @@ class LayerCosts:
     attention_backward: Curve
     # One block's decode step by sequences, and what each token in their caches adds.
     decode: Curve
-    decode_repacked: Curve
     cached_token_seconds: float
     # The embedding and the head by tokens; the head's training includes its backward pass.
     embed: Curve
@@ -83,13 +82,11 @@ class LayerCosts:
     head_train: Curve
     # The head and the sampler by sequences, and what truncation adds for each.
     sample: Curve
-    sample_repacked: Curve
     top_k_seconds: float
     top_p_seconds: float
     # Building one block's views, at the start of a call.
     setup_seconds: float
-    # For one weight: repacking it, clearing its gradient, and the optimizer's update.
-    repack_seconds: float
+    # For one weight: clearing its gradient, and the optimizer's update.
     clear_seconds: float
     update_seconds: float
     # Bytes for each token: kept by a block for its backward pass, and in use during a pass.

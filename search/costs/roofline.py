@@ -66,7 +66,6 @@ def derive(profile: Profile, shape: Shape, tp: int) -> LayerCosts:
     logit_bytes, normed = (4 + size % 4) * vocab, 16 * shape.hidden
     prepare = Curve((_TOKENS[-1],), (profile.overheads.stage_seconds,))
     block = Curve.of(_TOKENS, forward)
-    sample = Curve.of(_TOKENS, lambda n: head(n) + moved(0, _SAMPLER_KERNELS))
     return LayerCosts(
         tp=tp,
         prepare=prepare,
@@ -77,18 +76,15 @@ def derive(profile: Profile, shape: Shape, tp: int) -> LayerCosts:
         attention=Curve.of(_TOKENS, attention),
         attention_backward=Curve.of(_TOKENS, lambda length: 2.5 * attention(length)),
         decode=block,
-        decode_repacked=block,
         cached_token_seconds=moved(2 * size * own.keys),
         embed=Curve.of(_TOKENS, lambda n: moved(2 * n * size * shape.hidden, 4)),
         embed_backward=Curve.of(_TOKENS, lambda n: moved(12 * n * shape.hidden, 4)),
         head=Curve.of(_TOKENS, head),
         head_train=Curve.of(_TOKENS, lambda n: head(n, passes=3)),
-        sample=sample,
-        sample_repacked=sample,
+        sample=Curve.of(_TOKENS, lambda n: head(n) + moved(0, _SAMPLER_KERNELS)),
         top_k_seconds=moved(30 * vocab),
         top_p_seconds=moved(200 * vocab),
         setup_seconds=2e-4 if tp == 1 else 1e-3,
-        repack_seconds=moved(4 * size),
         clear_seconds=moved(4),
         update_seconds=moved(32 if size == 4 else 40),
         kept_bytes=kept,

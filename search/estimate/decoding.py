@@ -5,14 +5,14 @@ from functools import lru_cache
 
 import numpy as np
 
-from search.costs.curve import Curve, Numbers
-from search.costs.parts import repacked_elements
 from search.estimate.batches import Samples
 from search.estimate.lengths import Lengths
 from search.estimate.stages import Pass, Stages
 
 # The moments at which the shrinking batch is priced, as shares of the longest answer.
 _MOMENTS = (np.arange(12) + 0.5) / 12
+# Gathering a page, in units of one more sequence that attends to it.
+_READ_COST, _MOST_BUNDLED = 8, 8
 # What the sampler holds for each logit beyond plain sampling.
 _COPY_BYTES, _TOP_K_BYTES, _TOP_P_BYTES = 4, 9, 48
 
@@ -24,9 +24,8 @@ class Decoding:
     seconds: np.ndarray
     # Summed over the stages.
     computing: np.ndarray
-    # Bytes by stage: of a step, and of the weights' repacked copy.
+    # A step's bytes, by stage.
     work: np.ndarray
-    repacked: np.ndarray
 
 
 def decode(stages: Stages, everyone: Samples, own: Samples, running: np.ndarray) -> Decoding:
@@ -34,9 +33,7 @@ def decode(stages: Stages, everyone: Samples, own: Samples, running: np.ndarray)
     steps, sequences, context = _phases(stages, everyone, own, running)
     waves = np.minimum(pp, sequences)
     batch = sequences / waves
-    long_enough = own.responses.most >= sizes.repack_from_tokens and bool(sizes.repacked_batches)
-    in_range = (batch >= sizes.repacked_batches.start) & (batch < sizes.repacked_batches.stop)
-    each = _step(stages, batch, context, repacked=in_range & long_enough)
+    each = _step(stages, batch, context)
 
     # The stages move in lockstep, and the pipeline drains after each round.
     slowest_hop, all_hops = stages.traffic.hops(batch * stages.token_bytes)
@@ -46,21 +43,10 @@ def decode(stages: Stages, everyone: Samples, own: Samples, running: np.ndarray)
     step = np.maximum(waves * (each.slowest + slowest_hop), around)
     step += between_rounds / sizes.round_tokens
 
-    block, head = repacked_elements(stages.shape, stages.layout.tp, sizes)
-    repacked = stages.layers * block
-    repacked[-1] += head
-    repacks = (in_range & (steps > 0)).any(axis=1) & long_enough
-    repacking = repacks * repacked.max() * stages.costs.repack_seconds
-    wave = np.ceil(running / pp)
-    may_repack = long_enough & (wave >= sizes.repacked_batches.start)
-    if not own.responses.varies:
-        last_wave = np.ceil(((own.count - 1) % running + 1) / pp)
-        may_repack &= np.minimum(wave, last_wave) < sizes.repacked_batches.stop
     return Decoding(
-        seconds=(steps * step).sum(axis=1) + repacking,
-        computing=(steps * waves * each.total).sum(axis=1) + pp * repacking,
-        work=_step_bytes(stages, own, wave),
-        repacked=np.outer(may_repack, repacked) * stages.element_bytes,
+        seconds=(steps * step).sum(axis=1),
+        computing=(steps * waves * each.total).sum(axis=1),
+        work=_step_bytes(stages, own, np.ceil(running / pp)),
     )
 
 
@@ -82,28 +68,34 @@ def _phases(
     steps = np.column_stack([(own.count - last) / running * rounded.mean, shrinking])
     sequences = np.column_stack([running, 1 + (last[:, None] - 1) * rounded.share_over(moments)])
     while_full = np.full(len(running), lengths.mean_square / (2 * lengths.mean))
-    context = own.prompts.mean + np.column_stack([while_full, moments])
+    drawn = np.column_stack([while_full, moments])
+    context = own.prompts.mean + drawn
     if stages.profile.device == "cpu":
-        # Torch's own attention gathers as many pages for each as the longest has.
-        prompt = own.prompts.longest_of(int(np.ceil(own.rows(own.count))))
-        context += prompt - own.prompts.mean + stages.problem.sizes.page_tokens / 2
+        context = _gathered(stages, own, drawn)
     elif stages.window:
         context = np.minimum(context, stages.window)
     return steps, sequences, context
 
 
-def _step(stages: Stages, batch: np.ndarray, context: np.ndarray, repacked: np.ndarray) -> Pass:
+def _gathered(stages: Stages, own: Samples, drawn: np.ndarray) -> np.ndarray:
+    """Torch's own attention reads as many pages for each sequence as the longest has.
+
+    Neighbours with one prompt may read it once, and then each attends to all their answers.
+    """
+    prompt = own.prompts.longest_of(int(np.ceil(own.rows(own.count))))
+    answer, bundle = drawn + stages.problem.sizes.page_tokens / 2, min(own.per_row, _MOST_BUNDLED)
+    bundled = (prompt + bundle * answer) * (_READ_COST / bundle + 1) / (_READ_COST + 1)
+    return np.minimum(prompt + answer, bundled)
+
+
+def _step(stages: Stages, batch: np.ndarray, context: np.ndarray) -> Pass:
     """One wave's step."""
     costs, profile, sampling = stages.costs, stages.profile, stages.problem.config.generation
-
-    def either(plain: Curve, faster: Curve) -> Numbers:
-        return np.where(repacked, faster(batch), plain(batch)) if repacked.any() else plain(batch)
-
-    block = either(costs.decode, costs.decode_repacked) + 2 * stages.tp.reduce(batch)
+    block = costs.decode(batch) + 2 * stages.tp.reduce(batch)
     block += batch * context * costs.cached_token_seconds
     if not profile.techniques.graph_capture:
         block = np.maximum(block, profile.rates.launch_seconds)
-    sample = either(costs.sample, costs.sample_repacked) + stages.tp.sampler(batch)
+    sample = costs.sample(batch) + stages.tp.sampler(batch)
     if sampling.temperature and not stages.call.greedy:
         truncating = bool(sampling.top_k) * costs.top_k_seconds
         sample += batch * (truncating + (sampling.top_p < 1) * costs.top_p_seconds)
@@ -114,8 +106,10 @@ def _step_bytes(stages: Stages, own: Samples, wave: np.ndarray) -> np.ndarray:
     costs, sampling = stages.costs, stages.problem.config.generation
     block = costs.forward_bytes + stages.layout.pp * stages.token_bytes
     if stages.profile.device == "cpu":
-        longest = own.prompts.most + own.responses.most + stages.problem.sizes.page_tokens
-        block += longest * (stages.cached_bytes + 16)
+        answer = own.responses.most + stages.problem.sizes.page_tokens
+        masked = own.prompts.most + min(own.per_row, _MOST_BUNDLED) * answer
+        mask = 16 + stages.element_bytes * stages.widths.queries / stages.widths.keys
+        block += (own.prompts.most + answer) * stages.cached_bytes + masked * mask
     logit = _COPY_BYTES * (bool(sampling.min_new_tokens) + (sampling.temperature != 1))
     logit += _TOP_K_BYTES * bool(sampling.top_k) + _TOP_P_BYTES * (sampling.top_p < 1)
     sample = (

@@ -57,16 +57,14 @@ def generation_options(stages: Stages, samples: Samples, pinned: Pinned) -> Opti
     seconds = prefill + clearing + decoding.seconds[cache]
     prefilling = batches.most_tokens * (stages.costs.forward_bytes + stages.token_bytes)
     prefilling += stages.context_bytes(prompts, batches) + stages.attention_bytes(prompts, batches)
-    # Repacking follows the first prefill, which is the only one if the cache takes all.
-    beside_repacked = np.where(running < own.count, prefilling, 0)[:, None]
-    work = decoding.repacked[cache] + np.maximum(beside_repacked, decoding.work[cache])
     return Options(
         micro_batch_tokens=limits,
         recompute=np.zeros(len(limits), bool),
         cache_tokens=caches[cache],
         seconds=seconds,
         busy=(batches.count * each.total + decoding.computing[cache]) / (pp * seconds),
-        work=np.outer(cache_bytes, stages.layers) + np.maximum(prefilling[:, None], work),
+        work=np.outer(cache_bytes, stages.layers)
+        + np.maximum(prefilling[:, None], decoding.work[cache]),
     )
 
 

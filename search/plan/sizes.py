@@ -12,12 +12,6 @@ class Sizes:
     logit_tokens: int
     # The most sequences in one decode step of one stage.
     most_sequences: int
-    # Decode batches for which weights are repacked into a second, faster copy.
-    repacked_batches: range = range(0)
-    # The fewest decode steps that repay the repacking.
-    repack_from_tokens: int = 16
-    # A smaller matrix stays in the processor's cache, and is not repacked.
-    repack_from_elements: int = 1 << 17
 
 
 SIZES = {

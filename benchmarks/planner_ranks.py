@@ -1,0 +1,16 @@
+"""One rank of `planner_accuracy`, which makes the runs in the folders that it is given."""
+
+import sys
+from pathlib import Path
+from threading import Event
+
+from runtime import bootstrap
+from runtime.folder import RunFolder
+
+if __name__ == "__main__":
+    mpi = bootstrap.open_mpi()
+    from runtime.main import serve
+
+    for run in sys.argv[1:]:
+        serve(RunFolder(Path(run)), mpi, Event())
+    bootstrap.leave()
