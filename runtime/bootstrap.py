@@ -1,5 +1,6 @@
 """Turns the processes that MPI started into ranks, each with a device and a network."""
 
+import ctypes
 import json
 import os
 import socket
@@ -17,6 +18,8 @@ from conf.schema import Config
 if TYPE_CHECKING:
     from runtime.device import Device
     from runtime.network import Network
+
+_M_PERTURB = -6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,8 +41,13 @@ def open_mpi() -> Any:
     import mpi4py
 
     mpi4py.rc.thread_level = "funneled"
+    # MPICH sends its address with whatever the heap held in the gaps. Only runs of zeros are
+    # compressed, and a long address hangs Slurm's PMI2. So malloc hands out zeros meanwhile.
+    tune_malloc = getattr(ctypes.CDLL(None), "mallopt", lambda *_: None)
+    tune_malloc(_M_PERTURB, 0xFF)
     from mpi4py import MPI
 
+    tune_malloc(_M_PERTURB, 0)
     return MPI.COMM_WORLD
 
 

@@ -4,6 +4,10 @@ import torch
 from torch import Tensor
 
 
+# In fp32, two passes through one model agree on a log-prob to within this.
+_ROUNDING = 2e-4
+
+
 def whiten(values: Tensor, where: Tensor | None = None) -> Tensor:
     """Zero mean and unit spread over the entries `where`; zero elsewhere."""
     counted = torch.ones_like(values, dtype=torch.bool) if where is None else where.bool()
@@ -14,9 +18,15 @@ def whiten(values: Tensor, where: Tensor | None = None) -> Tensor:
     return (centred * (centred.square().sum() / count + 1e-8).rsqrt()).to(values.dtype)
 
 
+def log_ratio(logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:
+    """Zero where it is only rounding, which Adam would make a full step of if rewards are flat."""
+    gap = logprobs - ref_logprobs
+    return gap.masked_fill(gap.abs() < _ROUNDING, 0)
+
+
 def kl_estimate(logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:
     """Schulman's k3, by token: unbiased, and never negative."""
-    gap = ref_logprobs - logprobs
+    gap = -log_ratio(logprobs, ref_logprobs)
     return gap.expm1() - gap
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from runtime.algorithms.batch import Batch, Mean, Output
-from runtime.algorithms.maths import clipped_policy_loss, whiten
+from runtime.algorithms.maths import clipped_policy_loss, log_ratio, whiten
 
 
 def advantages(batch: Batch) -> dict[str, Tensor | Mean | float]:
@@ -16,7 +16,7 @@ def advantages(batch: Batch) -> dict[str, Tensor | Mean | float]:
         reward = whiten(reward, scored)
     if options["bootstrap"]:
         reward = torch.where(batch["ended"], reward, options["gamma"] * batch["last_value"])
-    kl = batch["old_logprobs"] - batch["ref_logprobs"]
+    kl = log_ratio(batch["old_logprobs"], batch["ref_logprobs"])
     kl_coef = options["kl_coef"] * batch.state.get("kl_scale", 1.0)
     rewards = (-kl_coef * kl).index_add(0, batch.last_tokens, reward)
     estimates = _gae(batch, rewards, batch["old_values"])

@@ -26,10 +26,17 @@ def keys(tmp_path_factory):
     (folder / "rows.txt").write_text("\n".join("abcdefghij"))
     return {
         "models.actor.path": save_tiny(folder / "actor", tie_word_embeddings=True),
-        "data.path": folder / "rows.txt", "reward.fn": "letters", "train.batch_size": 4,
-        "generation.max_new_tokens": 6, "generation.samples_per_prompt": 2,
-        "train.steps": 6, "train.lr": 1e-3, "train.eps": 1e-3, "train.ref_ema": 0.1,
-        "algorithm.kl_target": 0.5, "algorithm.kl_horizon": 16,
+        "data.path": folder / "rows.txt",
+        "reward.fn": "letters",
+        "train.batch_size": 4,
+        "generation.max_new_tokens": 6,
+        "generation.samples_per_prompt": 2,
+        "train.steps": 6,
+        "train.lr": 1e-3,
+        "train.eps": 1e-3,
+        "train.ref_ema": 0.1,
+        "algorithm.kl_target": 0.5,
+        "algorithm.kl_horizon": 16,
     }
 
 

@@ -15,12 +15,12 @@ pytestmark = pytest.mark.gpu
 
 ROWS = [([1, *range(4, 290)], [[4, 5, 6, 7, 8], [9], [10, 11, 2]]), ([1], [[4, 4], [5, 6], [7]])]
 LETTERS = {
-
-        "cluster.device": "cuda",
-        "generation.max_new_tokens": 6,
-        "generation.samples_per_prompt": 8
-    ,
-    "train.batch_size": 8, "train.lr": 1e-3, "train.kl_coef": 0.01,
+    "cluster.device": "cuda",
+    "generation.max_new_tokens": 6,
+    "generation.samples_per_prompt": 8,
+    "train.batch_size": 8,
+    "train.lr": 1e-3,
+    "train.kl_coef": 0.01,
 }
 
 

@@ -96,10 +96,17 @@ def test_ppo_matches_a_plain_ppo_on_transformers_models(ranks, keys, tmp_path, b
         "reward.fn": f"{reward}:score",
         "reward.workers": 1,
         "algorithm.bootstrap": bootstrap,
-        "generation.max_new_tokens": 9, "generation.samples_per_prompt": 3,
-        "generation.temperature": 0.7, "algorithm.gamma": 0.9, "algorithm.entropy_coef": 0.01,
-        "train.steps": 2, "train.minibatches": 2, "train.lr": 3e-3, "train.eps": 1e-3,
-        "train.kl_coef": 0.1, "train.max_grad_norm": 1.0,
+        "generation.max_new_tokens": 9,
+        "generation.samples_per_prompt": 3,
+        "generation.temperature": 0.7,
+        "algorithm.gamma": 0.9,
+        "algorithm.entropy_coef": 0.01,
+        "train.steps": 2,
+        "train.minibatches": 2,
+        "train.lr": 3e-3,
+        "train.eps": 1e-3,
+        "train.kl_coef": 0.1,
+        "train.max_grad_norm": 1.0,
     }
     run = train(ranks, tmp_path / "run", keys)
     assert 0 < run.metrics[0]["cut_off_share"] < 1

@@ -175,6 +175,7 @@ def test_the_trace_is_in_chromes_format_and_no_threads_slices_overlap(run):
         assert all(
             type(event[key]) is int and event[key] >= 0 for key in ("pid", "tid", "ts", "dur")
         )
+        assert event["tid"] > 0  # Perfetto takes thread 0 of all processes for one.
         threads[event["pid"], event["tid"]].append((event["ts"], event["ts"] + event["dur"]))
     assert {(e["pid"], e["tid"]) for e in events if e["name"] == "thread_name"} == threads.keys()
     assert all(a[1] <= b[0] for slices in threads.values() for a, b in pairwise(sorted(slices)))
