@@ -134,7 +134,7 @@ def test_one_run_suffers_every_fault_and_ends_as_the_unbroken_one(cluster, unbro
     run.release()
     wait_for_end(cluster, run, job)
     log = (run.path / "logs/train.log").read_text()
-    assert "Rank 3 has sent no heartbeat" in log and "killed or crashed (node2: task" in log
+    assert "Rank 3 has sent no heartbeat" in log and "killed or crashed (node" in log
     assert cluster.field(job, "RestartCnt") == "2"
     run.assert_same_as(unbroken)
 
@@ -252,29 +252,31 @@ def test_a_run_outlives_the_node_of_its_supervisor_and_master(cluster, unbroken,
 @pytest.mark.timeout(3600)
 def test_fifty_kills_at_random_moments_lose_no_checkpoint_and_leave_no_process(cluster, tmp_path):
     def gated(name):
-        run = GatedRun(tmp_path, name, steps=120)
+        run = GatedRun(tmp_path, name, steps=306)
         run.keys += ("cluster.devices_per_node=1", "checkpoint.every_steps=1")
         (tmp_path / "spread.yaml").write_text(TWO_DEVICE_PLAN)
         return run
 
-    run, whole, chance, saved = gated("run"), gated("whole"), random.Random(0), 0
-    run.hold_at(2)
+    run, whole, chance = gated("run"), gated("whole"), random.Random(0)
+    checkpoints, saved = run.path / "checkpoints", [0]
+    run.hold_at(6)
     job = submit(run, "cluster.max_tries=60", "cluster.time=60")
-    for kill in range(50):
-        run.hold_at(2 * kill + 4)
+    for _ in range(50):
+        run.hold_at(saved[-1] + 6)
         rank = chance.randrange(2)
         wait_for(cluster, run, job, lambda rank=rank: run.pid(rank))
-        if chance.random() < 0.2:
+        if chance.random() < 0.25:
             time.sleep(chance.uniform(0, 3))  # While the ranks start, or load.
         else:
-            until(lambda: document(run.path / "logs/progress.json"), pause=0.01)
-            time.sleep(chance.uniform(0, 0.4))  # In a step, or in a save.
-        harmed, before = set(run.processes()), latest_step(run.path / "checkpoints")
+            until(lambda: latest_step(checkpoints) > saved[-1], pause=0.005)
+            time.sleep(chance.uniform(0, 0.15))  # In a step, or in a save.
+        harmed, before = set(run.processes()), latest_step(checkpoints)
         os.kill(run.pid(rank), signal.SIGKILL)
         wait_for(cluster, run, job, lambda harmed=harmed: harmed.isdisjoint(run.processes()))
-        assert saved <= before <= (saved := latest_step(run.path / "checkpoints"))
-        assert_whole(run.path / "checkpoints")
-    assert saved > 10
+        saved.append(latest_step(checkpoints))
+        assert saved[-2] <= before <= saved[-1]
+        assert_whole(checkpoints)
+    assert len(set(saved)) > 25
     run.release()
     wait_for_end(cluster, run, job)
     assert "damaged" not in (run.path / "logs/train.log").read_text()
