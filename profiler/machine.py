@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from profiler.stopwatch import Experiment, Stopwatch, middle_mean
+from profiler.stopwatch import Experiment, Stopwatch, faster_half
 from runtime.network import Network
 from search.costs.curve import Curve
 from search.costs.profile import Rates
@@ -44,11 +44,11 @@ class Crowding:
 
     def sample(self) -> None:
         experiments = {busy: self._work(busy) for busy in self._seconds}
-        for busy, seconds in self._watch.measure(experiments, passes=2)["work"].items():
+        for busy, seconds in self._watch.measure(experiments, passes=3)["work"].items():
             self._seconds[busy].append(seconds)
 
     def curve(self) -> Curve:
-        usual = {busy: middle_mean(seconds) for busy, seconds in self._seconds.items()}
+        usual = {busy: faster_half(seconds) for busy, seconds in self._seconds.items()}
         return Curve.of(usual, lambda busy: max(usual[n] for n in usual if n <= busy) / usual[1])
 
     def _work(self, busy: int) -> Experiment:

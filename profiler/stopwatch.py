@@ -15,6 +15,7 @@ from runtime.network import Network
 Experiment = Callable[[], Iterator[str]]
 Key = TypeVar("Key", bound=Hashable)
 _MOST_REPEATS = 50
+_SLOW_SPELL = 1.3
 
 
 class Pace:
@@ -34,7 +35,9 @@ class Pace:
 
     @property
     def usual(self) -> float:
-        return middle_mean(self._seen)
+        """The median. A long slow spell counts only in part, since it may end before the run."""
+        best, median = np.quantile(self._seen, (0.1, 0.5))
+        return float(min(median, _SLOW_SPELL * best))
 
     def _task(self) -> float:
         started = time.thread_time()
@@ -53,35 +56,36 @@ class Stopwatch:
     def measure(
         self, experiments: Mapping[Key, Experiment], passes: int = PASSES
     ) -> dict[str, dict[Key, float]]:
-        """Seconds by lap and experiment: the median over the passes, on the slowest rank.
+        """Seconds by lap and experiment, on the slowest rank, in the faster half of the passes.
 
-        Every pass goes through all the experiments, so that a slow moment spoils none of them.
+        The slower half has the first pass, which chooses kernels, captures graphs and maps
+        memory, and those that something else disturbed.
         """
         repeats = dict.fromkeys(experiments, 1)
         samples: dict[tuple[str, Key], list[float]] = defaultdict(list)
         for _ in range(1 + passes):
             for key, experiment in experiments.items():
-                [before] = self.largest([self._pace.now() if self._pace else 1])
+                [before] = self.largest([self._pace_now()])
                 laps = self._laps(experiment, repeats[key])
-                seconds, after = self.largest(
-                    [sum(laps.values()), self._pace.now() if self._pace else 1]
-                )
+                after, *seconds = self.largest([self._pace_now(), *laps.values()])
+                pace = (before + after) / 2
                 if self._pace:
-                    self._pace.note((before + after) / 2)
-                for lap in laps:
-                    samples[lap, key].append(laps[lap] / ((before + after) / 2))
-                repeats[key] = int(np.clip(LEAST_SECONDS / seconds + 1, 1, _MOST_REPEATS))
-        # The first pass chooses kernels, captures graphs and maps memory.
-        medians = self.largest([float(np.median(each[1:])) for each in samples.values()])
+                    self._pace.note(pace)
+                for lap, each in zip(laps, seconds, strict=True):
+                    samples[lap, key].append(each / pace)
+                repeats[key] = int(np.clip(LEAST_SECONDS / sum(seconds) + 1, 1, _MOST_REPEATS))
         found: dict[str, dict[Key, float]] = defaultdict(dict)
-        for (lap, key), seconds in zip(samples, medians, strict=True):
-            found[lap][key] = seconds
+        for (lap, key), values in samples.items():
+            found[lap][key] = faster_half(values)
         return found
 
     def largest(self, values: list[float]) -> list[float]:
         """Over all ranks, which also wait for each other here."""
         own = self._device.tensor(values, torch.float64)
-        return self._everyone.all_gather(own).amax(0).tolist() if values else []
+        return self._everyone.all_gather(own).amax(0).tolist()
+
+    def _pace_now(self) -> float:
+        return self._pace.now() if self._pace else 1.0
 
     def _laps(self, experiment: Experiment, repeats: int) -> dict[str, float]:
         laps: dict[str, float] = defaultdict(float)
@@ -95,7 +99,6 @@ class Stopwatch:
         return laps
 
 
-def middle_mean(values: Sequence[float]) -> float:
-    """Of the middle half."""
-    quarter = len(values) // 4
-    return float(np.mean(sorted(values)[quarter : len(values) - quarter]))
+def faster_half(values: Sequence[float]) -> float:
+    """Its mean."""
+    return float(np.mean(sorted(values)[: max(1, len(values) // 2)]))

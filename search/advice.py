@@ -40,10 +40,13 @@ def is_hopeless(problem: Problem) -> bool:
     return least > problem.devices * problem.memory_bytes
 
 
-def remedies(problem: Problem) -> str:
+def remedies(problem: Problem, nearest: Priced | None = None) -> str:
     """Changes of one setting with which some plan fits."""
     found = [f"cluster.nodes={nodes}" for nodes in [_least_nodes(problem)] if nodes]
     found += [] if is_hopeless(problem) else _shorter(problem)
+    if nearest and problem.config.cluster.device_memory_gb:
+        needed = fullest(nearest.estimator, nearest.estimate).total
+        found.append(f"cluster.device_memory_gb={needed * 1.01:.3g}, if the devices have that")
     if found:
         return f"It fits with {', or with '.join(found)}."
     return "Use devices with more memory, or a smaller model."

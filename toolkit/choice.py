@@ -1,10 +1,12 @@
 """A chosen plan, with all that there is to say about it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from search.estimate.prediction import Peak
 from search.estimate.problem import GB, Problem
+from search.plan.graph import RESPONSES_PER_ROW, Kind
 from search.plan.plan import Plan
 
 
@@ -20,7 +22,19 @@ class Choice:
     lower_bound_seconds: float
     proposals: int
     timed_out: bool
-    notes: list[str]
+
+    @property
+    def notes(self) -> list[str]:
+        """What the reader must know to trust the figures."""
+        notes = [*_profile_notes(self.problem), *_length_notes(self.problem)]
+        if self.problem.lessons.factors:
+            notes.append("Times and lengths are corrected by this job's last run (search.learn).")
+        if self.timed_out:
+            notes.append(
+                f"The search reached search.seconds={self.problem.config.search.seconds:g}, "
+                "so the same seed may give another plan."
+            )
+        return notes
 
     @property
     def hours(self) -> float:
@@ -56,3 +70,40 @@ class Choice:
             "search_timed_out": self.timed_out,
             "notes": self.notes,
         }
+
+
+def _profile_notes(problem: Problem) -> Iterator[str]:
+    profile, cluster = problem.profile, problem.config.cluster
+    yield from profile.notes
+    if profile.source == "datasheet":
+        yield "Nothing was measured: these figures are derived from a datasheet."
+    for name, count in (("within", cluster.devices_per_node), ("across", cluster.nodes)):
+        if (
+            profile.source == "measured"
+            and count > 1
+            and not getattr(profile.network, name).measured
+        ):
+            yield f"The profile has not measured the links {name} nodes; a typical one is assumed."
+
+
+def _length_notes(problem: Problem) -> Iterator[str]:
+    workload, limit = problem.config.workload, problem.config.generation.max_new_tokens
+    if problem.data is None and workload.prompt_tokens is None:
+        yield (
+            f"With no data, prompts are taken to have {problem.prompts.most:,} tokens. "
+            "Set data.path or workload.prompt_tokens."
+        )
+    if generates := any(call.kind is Kind.GENERATE for call in problem.graph.calls.values()):
+        known = bool(problem.lessons.response_deciles) or not problem.generated.varies
+    else:
+        known = problem.data is not None or not RESPONSES_PER_ROW[problem.graph.data]
+    if workload.response_tokens is None and not known:
+        yield (
+            f"Every response is taken to have {limit:,} tokens. "
+            "If they are shorter, set workload.response_tokens."
+        )
+    if generates and problem.generated.most > limit:
+        yield (
+            f"Responses are planned at {problem.generated.most:,} tokens, and a run would cut them "
+            f"off at generation.max_new_tokens={limit}."
+        )

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -27,10 +26,13 @@ from search.plan.graph_config import build_graph
 from search.plan.plan import load_plan
 from search.plan.shape import read_shape
 from search.planner import price
+from toolkit.measures import read_journal
 
 # The first step pays for warming up. Of the others, only the newest count.
 _LEAST_STEPS, _RECENT_STEPS = 2, 20
 _LARGEST_FACTOR = 4.0
+# A short run may only have met a slow moment: one of this length is half believed.
+_HALF_TRUSTED_SECONDS = 5.0
 
 
 def recall(config: Config) -> Lessons:
@@ -44,7 +46,10 @@ def learn_from_run(run_dir: Path) -> None:
     """A run that is too short, or whose files cannot be read, teaches nothing."""
     with suppress(InputError, OSError):
         folder = RunFolder(run_dir)
-        config, steps = Config.load(folder.config), list(_steps(folder))[1:][-_RECENT_STEPS:]
+        config, steps = (
+            Config.load(folder.config),
+            list(read_journal(folder.metrics))[1:][-_RECENT_STEPS:],
+        )
         profile = Profile.load(folder.profile)
         honest = profile.source == "measured" and not config.runtime.count_tensors
         if honest and config.search.learn and len(steps) >= _LEAST_STEPS:
@@ -69,6 +74,8 @@ def _lessons(
     # Priced with the lengths that occurred, so that the factors hold only what else was wrong.
     priced = price(problem, load_plan(folder.plan)[0])
     expected = complete_plan(priced.estimator, priced.estimate).predicted.seconds
+    observed = sum(step["step_seconds"] for step in steps)
+    trust = observed / (observed + _HALF_TRUSTED_SECONDS)
     factors, sample_seconds = {}, {}
     for name, call in graph.calls.items():
         measured = [step[key] for step in steps if (key := f"seconds/{name}") in step]
@@ -76,15 +83,8 @@ def _lessons(
             sample_seconds[name] = median(measured) / problem.samples(call).count
         elif measured and call.needs_placing:
             factor = median(measured) / expected[name]
-            factors[name] = min(max(factor, 1 / _LARGEST_FACTOR), _LARGEST_FACTOR)
+            factors[name] = min(max(factor, 1 / _LARGEST_FACTOR), _LARGEST_FACTOR) ** trust
     return replace(lessons, factors=factors, sample_seconds=sample_seconds)
-
-
-def _steps(folder: RunFolder) -> Iterator[dict[str, Any]]:
-    with folder.metrics.open(encoding="utf-8") as lines:
-        for line in lines:
-            with suppress(ValueError):
-                yield json.loads(line)
 
 
 def _file(config: Config) -> Path:

@@ -1,7 +1,7 @@
 """Searches or prices a plan, and submits nothing. It needs only each model's config.json.
 
   python -m toolkit.plan cluster=h100 cluster.nodes=4 profile=datasheet \\
-      models.actor.path=llama-3.1-8b workload.prompt_tokens=1024 workload.response_tokens=1024
+      models.actor.path=llama-3.1-8b workload.prompt_tokens=1024 generation.max_new_tokens=1024
 
 Several node counts, as in cluster.nodes=2,4,8, show time against cost.
 """

@@ -14,7 +14,7 @@ from search.costs.profile import Profile
 from search.estimate.prediction import complete_plan, fullest
 from search.estimate.problem import DataLengths, Lessons, Problem
 from search.mcmc import Found
-from search.plan.graph import RESPONSES_PER_ROW, Graph, Kind
+from search.plan.graph import Graph
 from search.plan.plan import Plan, check_plan, load_plan
 from search.plan.shape import Shape
 from search.planner import BASELINES, Planner, Priced, price
@@ -162,7 +162,6 @@ def _choice(planner: Planner, priced: Priced, origin: str, found: Found | None =
             f"The plan ({origin}) does not fit in memory: {advice.too_large(priced)}. "
             + _way_out(planner)
         )
-    timed_out = bool(planner.space.left_out or (found and found.timed_out))
     return Choice(
         problem=planner.problem,
         origin=origin,
@@ -175,44 +174,8 @@ def _choice(planner: Planner, priced: Priced, origin: str, found: Found | None =
         # A plan file may use meshes and settings that the search does not.
         lower_bound_seconds=min(planner.lower_bound, priced.estimate.step_seconds),
         proposals=found.proposals if found else 0,
-        timed_out=timed_out,
-        notes=_notes(planner.problem, timed_out=timed_out),
+        timed_out=bool(planner.space.left_out or (found and found.timed_out)),
     )
-
-
-def _notes(problem: Problem, *, timed_out: bool) -> list[str]:
-    config, profile, lessons = problem.config, problem.profile, problem.lessons
-    notes = list(profile.notes)
-    if profile.source == "datasheet":
-        notes.append("Nothing was measured: these figures are derived from a datasheet.")
-    if profile.source == "measured":
-        links = {"within": problem.devices_per_node > 1, "across": config.cluster.nodes > 1}
-        notes += [
-            f"The profile has not measured the links {name} nodes; a typical one is assumed."
-            for name, used in links.items()
-            if used and not getattr(profile.network, name).measured
-        ]
-    if problem.data is None and config.workload.prompt_tokens is None:
-        notes.append(
-            f"With no data, prompts are taken to have {problem.prompts.most:,} tokens. "
-            "Set data.path or workload.prompt_tokens."
-        )
-    generates = any(call.kind is Kind.GENERATE for call in problem.graph.calls.values())
-    known = problem.data is not None if RESPONSES_PER_ROW[problem.graph.data] else False
-    known |= generates and (bool(lessons.response_deciles) or not problem.generated.varies)
-    if not known and config.workload.response_tokens is None:
-        notes.append(
-            f"Every response is taken to have {config.generation.max_new_tokens:,} tokens. "
-            "If they are shorter, set workload.response_tokens."
-        )
-    if lessons.factors:
-        notes.append("Times and lengths are corrected by this job's last run (search.learn).")
-    if timed_out:
-        notes.append(
-            f"The search reached search.seconds={config.search.seconds:g}, "
-            "so the same seed may give another plan."
-        )
-    return notes
 
 
 def _read_plan(config: Config, graph: Graph, shapes: Shapes) -> tuple[Plan, dict[str, set[str]]]:
@@ -246,7 +209,7 @@ def _nothing_fits(nearest: Priced) -> NoFit:
     problem = nearest.estimator.problem
     return NoFit(
         f"No plan fits in the memory of {problem.devices} device(s). In the one that comes "
-        f"nearest, {advice.too_large(nearest)}. {advice.remedies(problem)}"
+        f"nearest, {advice.too_large(nearest)}. {advice.remedies(problem, nearest)}"
     )
 
 

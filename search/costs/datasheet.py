@@ -125,7 +125,7 @@ def _cpu(config: Config) -> Profile:
             launch_seconds=0.0,
         ),
         overheads=Overheads(
-            action_seconds=3e-3,
+            action_seconds=2e-3,
             sample_seconds=2e-5,
             stage_seconds=2e-4,
             process_gb=0.6,

@@ -28,7 +28,7 @@ _MEMORY_MARGIN = 1.03
 
 
 @dataclass(frozen=True, slots=True)
-class Priced:
+class CallPrice:
     options: Options
     # The least time, if the call has its devices to itself; infinite if it does not fit even so.
     floor: float
@@ -39,10 +39,10 @@ class Prices:
 
     def __init__(self, problem: Problem, holdings: Holdings, pinned: dict[str, Pinned]) -> None:
         self._problem, self._holdings, self._pinned = problem, holdings, pinned
-        self._calls: dict[tuple[object, ...], Priced] = {}
+        self._calls: dict[tuple[object, ...], CallPrice] = {}
         self.reallocation = lru_cache(maxsize=100_000)(self._reallocation)
 
-    def call(self, name: str, layout: Layout) -> Priced:
+    def call(self, name: str, layout: Layout) -> CallPrice:
         per_node = self._problem.devices_per_node
         offset = layout.first_device % per_node
         inside = offset + layout.dp * layout.tp * layout.pp <= per_node
@@ -79,7 +79,7 @@ class Prices:
     def _reallocation(self, model: str, home: Layout, copy: Layout) -> Transfer:
         return reallocation(self._problem, self._problem.shapes[model], home, copy)
 
-    def _price(self, call: Call, layout: Layout) -> Priced:
+    def _price(self, call: Call, layout: Layout) -> CallPrice:
         problem = self._problem
         stages, pinned = Stages(problem, call, layout), self._pinned.get(call.name, {})
         options = _OPTIONS[call.kind](stages, problem.samples(call), pinned)
@@ -88,7 +88,7 @@ class Prices:
         options = replace(options, seconds=seconds, work=options.work * _MEMORY_MARGIN)
         fits = (options.work <= self._holdings.room_alone(call, layout)).all(axis=1)
         floor = float(options.seconds[fits].min()) if fits.any() else inf
-        return Priced(options.worthwhile(), floor)
+        return CallPrice(options.worthwhile(), floor)
 
     def _fetch_seconds(self, call: Call, stages: Stages) -> float:
         """Issuing the call, and fetching each replica's samples from those that made them."""

@@ -85,7 +85,7 @@ class Problem:
         most = max(generation.max_new_tokens, self.config.workload.response_tokens or 0)
         least = min(generation.min_new_tokens + 1, most)
         if self.config.data.path == "synthetic":  # It has no end token.
-            return Lengths.fixed(most)
+            return Lengths.fixed(generation.max_new_tokens)
         if given:
             return given.within(min(least, given.least), most)
         if self.lessons.response_deciles:

@@ -160,7 +160,7 @@ def test_a_finished_run_corrects_the_next_plan_of_the_same_job(ranks, keys, tmp_
     keys = {**keys, "algorithm": "remax", "train.steps": 4, "plan": "uniform"}
     finished = train(ranks, tmp_path, keys, {"rest": at(dp=2)})
     # As if the calls had been slower than any machine that runs this test.
-    steps = [{**step, "seconds/actor_train": 1000.0} for step in finished.metrics]
+    steps = [{**step, "seconds/actor_train": 1e3, "step_seconds": 1e3} for step in finished.metrics]
     finished.folder.metrics.write_text("\n".join(map(json.dumps, steps)))
     task(keys)[3].save(finished.folder.profile)
     plan = load_plan(finished.folder.plan)[0]
