@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -67,9 +68,8 @@ def _test_allocation() -> Iterator[None]:
                 "--wrap=sleep 3600",
             ]
             os.environ["SLURM_JOB_ID"] = subprocess.check_output(hold, text=True).strip()
-            subprocess.run(
-                ["scontrol", "wait_job", os.environ["SLURM_JOB_ID"]], capture_output=True
-            )
+            while subprocess.check_output(["squeue", "-h", "-o%T"], text=True).strip() != "RUNNING":
+                time.sleep(0.5)
             yield
         finally:
             subprocess.run(["bash", _SCRIPT, "down", folder], capture_output=True)

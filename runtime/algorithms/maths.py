@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-
 # In fp32, two passes through one model agree on a log-prob to within this.
 _ROUNDING = 2e-4
 

@@ -43,8 +43,7 @@ class Loop:
             self._post.sleep(computing=Lane.COMPUTE in self._lanes.busy)
         self._watchdog.close()
         self._lanes.close()
-        while not self._post.flush():
-            time.sleep(0.001)
+        self._post.close()
 
     def _lead(self, master: Master) -> Iterator[None]:
         yield from master.program()

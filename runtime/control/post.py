@@ -4,9 +4,9 @@ import json
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from threading import Lock
 from typing import Any, NamedTuple
+
+from runtime.control.bell import Bell
 
 MASTER = 0
 # A blocking receive would spin on a core, so the main thread polls and sleeps. Each sleep is this
@@ -15,7 +15,8 @@ _SLEEP_SHARE = 0.25
 _SHORTEST_SLEEP, _LONGEST_SLEEP = 50e-6, 1e-3
 # Waking takes the core, or the interpreter, from the thread that computes.
 _LONGEST_SLEEP_BESIDE_COMPUTE = 4e-3
-_SLEEP_ALONE = 0.1
+# Where every sender can ring, polling is only a safety net.
+_SLEEP_UNTIL_RUNG = 0.05
 
 
 class Message(NamedTuple):
@@ -34,11 +35,10 @@ class Post:
         self._mpi, self._status = mpi, MPI.Status()
         self.rank, self.size = mpi.Get_rank(), mpi.Get_size()
         self._outbox: deque[tuple[list[int], bytes]] = deque()
-        self._sending: deque[Any] = deque()
+        self._sending: list[tuple[Any, int]] = []
         # By source, so that each sender's messages keep their order and a dead one blocks no other.
         self._arriving: dict[int, deque[tuple[Any, bytes | bytearray]]] = defaultdict(deque)
-        # Released to wake the main thread. SimpleQueue.get can overrun a short timeout for good.
-        self._bell = Lock()
+        self._bell = Bell(mpi)
         self._last_traffic = time.monotonic()
 
     def send(
@@ -50,8 +50,7 @@ class Post:
     ) -> None:
         text = json.dumps([kind, body or {}], separators=(",", ":")).encode()
         self._outbox.append((list(ranks), len(text).to_bytes(8, "little") + text + payload))
-        with suppress(RuntimeError):
-            self._bell.release()
+        self._bell.ring(self.rank)
 
     def flush(self) -> bool:
         """Start what waits to be sent. True once all has left."""
@@ -62,9 +61,9 @@ class Post:
                 if rank == self.rank:
                     self._arriving[rank].append((None, data))
                 else:
-                    self._sending.append(self._mpi.Isend(data, rank))
-        while self._sending and self._sending[0].Test():
-            self._sending.popleft()
+                    self._sending.append((self._mpi.Isend(data, rank), rank))
+                    self._bell.ring(rank)
+        self._sending = [each for each in self._sending if not each[0].Test()]
         return not self._sending
 
     def receive(self) -> Iterator[Message]:
@@ -82,10 +81,19 @@ class Post:
 
     def sleep(self, *, computing: bool) -> None:
         """Until it is time to look for messages, or a thread has one to send."""
+        if self._bell.reaches_all and not (self._sending or self._arriving):
+            self._bell.wait(_SLEEP_UNTIL_RUNG)
+            return
+        for _, rank in self._sending:  # A long message needs both ends awake.
+            self._bell.ring(rank)
         longest = _LONGEST_SLEEP_BESIDE_COMPUTE if computing else _LONGEST_SLEEP
         seconds = (time.monotonic() - self._last_traffic) * _SLEEP_SHARE
-        seconds = min(max(seconds, _SHORTEST_SLEEP), longest) if self.size > 1 else _SLEEP_ALONE
-        self._bell.acquire(timeout=seconds)
+        self._bell.wait(min(max(seconds, _SHORTEST_SLEEP), longest))
+
+    def close(self) -> None:
+        while not self.flush():
+            self.sleep(computing=False)
+        self._bell.close()
 
     def _probe(self) -> Any:
         return self._mpi.Improbe(status=self._status)

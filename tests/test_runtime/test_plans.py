@@ -180,3 +180,9 @@ def test_calls_on_disjoint_devices_overlap_in_the_trace(ranks, keys, tmp_path):
         max(a["ts"], c["ts"]) < min(a["ts"] + a["dur"], c["ts"] + c["dur"])
         for a, c in zip(actor, critic, strict=True)
     )
+
+
+@pytest.mark.soak
+def test_compiling_the_code_between_the_linear_layers_changes_nothing(ranks, keys, alone, tmp_path):
+    run = train(ranks, tmp_path, {**keys, "runtime.compile": True}, {"rest": at(tp=2)})
+    assert_same_result(run, alone(), ["actor", "critic"])
