@@ -1,6 +1,7 @@
 """Turns the processes that MPI started into ranks, each with a device and a network."""
 
 import ctypes
+import gc
 import json
 import os
 import socket
@@ -52,12 +53,9 @@ def open_mpi() -> Any:
 
 
 def leave() -> NoReturn:
-    """End a rank that is done, without the second that unloading torch takes."""
-    from mpi4py import MPI
-
-    MPI.Finalize()
-    sys.stdout.flush()
-    os._exit(0)
+    """End a rank that is done. MPICH takes its leave of the launcher only in a regular exit."""
+    gc.freeze()  # Spares the last collection its walk through all of torch.
+    sys.exit(0)
 
 
 def start(config: Config, mpi: Any = None) -> World:

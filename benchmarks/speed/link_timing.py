@@ -76,7 +76,7 @@ def main(config: Config, repeats: int) -> None:
                 "crossed": crossed[half],
             }
         )
-    bootstrap.leave()
+    world.close()
 
 
 def _received_bytes() -> int:

@@ -82,7 +82,6 @@ def be_a_rank(folder: RunFolder) -> None:
     if post.rank == 0:
         report(time.thread_time() - start)
     bootstrap.share(mpi, None)
-    bootstrap.leave()
 
 
 if __name__ == "__main__":
