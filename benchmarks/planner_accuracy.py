@@ -144,11 +144,12 @@ def report(folders: list[Path]) -> None:
                 line = f"{algorithm:6} {name:15} {each.seconds:7.3f} s {predicted:7.3f} s "
                 line += f"{predicted / each.seconds - 1:+7.1%} "
                 line += f"{each.seconds / outcomes['search'].seconds:9.2f}× | "
-                first = next(o for o in outcomes.values() if o.plan.calls == each.plan.calls)
-                errors += [abs(predicted / each.seconds - 1)] * (first is each)
+                # A plan with several names counts once.
+                first = name == next(n for n, other in outcomes.items() if other is each)
+                errors += [abs(predicted / each.seconds - 1)] * first
                 if used := weighed.get(algorithm, {}).get(name):
                     margin = max(used.plan.predicted.peak_memory_gb) / used.memory_gb - 1
-                    margins += [margin] * (first is each)
+                    margins += [margin] * first
                     line += f"{used.memory_gb:8.4f} {margin:+10.1%}"
                 print(line)
             best = min(each.seconds for each in outcomes.values())

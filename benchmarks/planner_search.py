@@ -67,8 +67,11 @@ def small() -> None:
 def restarts() -> None:
     problem = problem_of(f"{LARGE} cluster.nodes=16 train.batch_size=4096")
     runs = [_run(changed(problem, "search", seconds=_ALLOWED_SECONDS), n) for n in range(_SEEDS)]
-    patient = Planner(changed(problem, "search", early_stop=False, seconds=1e9))
-    ends = [patient.search(_SEEDS + n).best.step_seconds for n in range(_RESTARTS)]
+    print("with 10 CPU-seconds:", ", ".join(f"{step:.2f} s in {spent:.1f}" for step, spent in runs))
+    patient, ends = Planner(changed(problem, "search", early_stop=False, seconds=1e9)), []
+    for restart in range(_RESTARTS):
+        ends.append(patient.search(_SEEDS + restart).best.step_seconds)
+        print(f"restart {restart + 1}: {ends[-1]:.2f} s")
     print(
         f"70B + 7B on 128 GPUs: {_RESTARTS} restarts with no early stop end at {min(ends):.2f} to "
         f"{max(ends):.2f} s a step, in {patient.cpu_seconds / _RESTARTS:.0f} CPU-seconds each. "
