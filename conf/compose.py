@@ -24,6 +24,7 @@ from conf.site import SITE_VARIABLE, site_folder
 BUILT_IN = Path(__file__).parent
 GROUPS = ("algorithm", "cluster")
 KEYS = dict(walk(Config))
+_TYPES = {"float": "a number", "integer": "a whole number"}
 
 
 def compose(
@@ -159,6 +160,11 @@ def _check_option_names(algorithm: DictConfig, overrides: list[str]) -> None:
 
 def _explain(error: BaseException) -> str:
     """Hydra's message and its cause, without the lines about OmegaConf's types."""
+    wrong_type = re.search(
+        r"Value (.*) of type .* converted to (\w+)\s+full_key: (\S+)", str(error.__cause__ or error)
+    )
+    if wrong_type and (need := _TYPES.get(wrong_type[2].lower())):
+        return f"{wrong_type[3]} must be {need}, not {wrong_type[1]}."
     lines: list[str] = []
     for each in (error, error.__cause__):
         for line in str(each or "").splitlines():

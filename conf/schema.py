@@ -15,7 +15,10 @@ from conf.training_keys import Checkpoint, Eval, Generation, Models, Runtime, Tr
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    algorithm: dict[str, Any] = key({}, "The config group with the graph and its options.")
+    algorithm: dict[str, Any] = key(
+        {},
+        "`ppo`, `grpo`, `remax`, `dpo`, `sft`, `rm` or your own; `algorithm.NAME` sets an option.",
+    )
     run_dir: str | None = key(None, "The run's folder. Unset: a new one under `runs/`.")
     seed: int = key(0, "Fixes data order, sampling and the search.", least=0)
     plan: str = key("search", "`search`, `heuristic`, `uniform`, `split` or a plan file.")

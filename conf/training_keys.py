@@ -9,7 +9,7 @@ from conf.keys import key, section
 class Model:
     path: str | None = key(None, "A folder, a hub name, or the name of a built-in shape.")
     random_weights: bool = key(False, "Read only the shape, and draw the weights: for benchmarks.")
-    lr: float | None = key(None, "This model's learning rate. Unset: `train.lr`.", least=0)
+    lr: float | None = key(None, "Its learning rate, if it is trained. Unset: `train.lr`.", least=0)
 
 
 @dataclass(frozen=True, kw_only=True)

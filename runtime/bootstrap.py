@@ -130,6 +130,8 @@ def _listen(one_node: bool) -> socket.socket:
 def _set_environment(config: Config, threads: int, one_node: bool) -> None:
     """What torch reads when it is imported or first used."""
     os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(threads)
+    # Idle threads spin only briefly: on a shared machine, long spins slow a step a hundredfold.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     if one_node and "lo" in dict(socket.if_nameindex()).values():
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")

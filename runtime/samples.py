@@ -65,14 +65,18 @@ class Results:
 
     def add(self, samples: Sequence[int], lengths: list[int], returned: Any) -> None:
         """What a function returned: the call's keys, and metrics."""
-        where = f"{self._call.name}: {self._call.fn}"
+        where = f"The function {self._call.fn} of the call {self._call.name}"
         if not isinstance(returned, Mapping):
             raise InputError(f"{where} must return a dict, not {type(returned).__name__}.")
         for key, output in self._call.writes.items():
             value = returned.get(output)
             sizes = {(len(samples),): [1] * len(samples), (sum(lengths),): lengths}
             if not isinstance(value, Tensor) or value.shape not in sizes:
-                found = list(value.shape) if isinstance(value, Tensor) else type(value).__name__
+                found = (
+                    f"shape {list(value.shape)}"
+                    if isinstance(value, Tensor)
+                    else type(value).__name__
+                )
                 raise InputError(
                     f"{where} must return {output} as a tensor with a number for each sample "
                     f"({len(samples)}) or for each token ({sum(lengths)}). It gave {found}."

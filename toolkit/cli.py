@@ -11,6 +11,8 @@ from conf.errors import InputError
 from conf.keys import walk
 from conf.schema import Config
 
+_CLUSTER_GROUP = "A file of cluster keys: `local`, `slurm`, `h100`, `h200`, `a100`, or your own."
+
 
 def run(main: Callable[[list[str]], int]) -> NoReturn:
     """Exit with `main`'s status, or with 2 and a message on bad input."""
@@ -23,8 +25,17 @@ def run(main: Callable[[list[str]], int]) -> NoReturn:
         sys.exit(130)
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        flag = (
+            message.partition("unrecognized arguments: --")[2].replace("=", " ").partition(" ")[0]
+        )
+        is_key = flag == "cluster" or flag in dict(walk(Config))
+        super().error(f"write {flag}=VALUE, with no dashes" if is_key else message)
+
+
 def parser_for(command: str, description: str | None) -> argparse.ArgumentParser:
-    return argparse.ArgumentParser(
+    return _Parser(
         prog=f"python -m toolkit.{command}",
         description=description,
         formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -38,6 +49,7 @@ def config_parser(
     parser = parser_for(command, description)
     keys = [(name, item) for name, item in walk(Config) if name.startswith(tuple(sections))]
     lines = [f"  {name}={default_of(item)}\n      {meaning_of(item)}" for name, item in keys]
+    lines.insert(0, f"  cluster=local\n      {_CLUSTER_GROUP}")
     parser.epilog = "keys, with their defaults:\n" + "\n".join(lines).replace("%", "%%")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     parser.add_argument(

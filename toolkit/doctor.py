@@ -3,9 +3,10 @@
   python -m toolkit.doctor
   python -m toolkit.doctor cluster.account=NAME cluster.partition=NAME run_dir=checkup
 
-It reads partitions, GPUs and MPI plugins from Slurm; keys that you give take precedence. One job on
-two nodes then trains the built-in tiny model under two plans, and compares the results. Without
-Slurm, or with cluster=local, it tests this machine. Exit status: 0 sound, 1 a test failed.
+It reads partitions, GPUs and MPI plugins from Slurm. What it finds replaces the defaults below;
+keys that you give take precedence. One job on two nodes then trains the built-in tiny model under
+two plans, and compares the results. Without Slurm, or with cluster=local, it tests this machine.
+Exit status: 0 sound, 1 a test failed.
 """
 
 import json

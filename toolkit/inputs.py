@@ -49,6 +49,7 @@ def check_inputs(config: Config) -> Checked:
     config = with_defaults(config)
     graph = build_graph(config)
     check_algorithm(config, graph)
+    find_model(config, main_model(graph), Need.CONFIG)
     _check_all_is_given(config, graph)
     scored = any(call.kind is Kind.SCORE for call in graph.calls.values())
     signatures = load_rewards(config) if scored else {}
@@ -172,7 +173,7 @@ class _Reader:
         )
         rows = Rows(prepare(key, path, recipe, self._cache, most))
         for note in rows.summary.notes:
-            print(f"warning: {note}", file=sys.stderr)
+            print(f"warning: {key}: {note}", file=sys.stderr)
         return rows
 
     def _load(self, model: FoundModel) -> Tokenizer | None:

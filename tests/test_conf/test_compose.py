@@ -12,7 +12,7 @@ from toolkit.reference import page
     ("override", "message"),
     [
         ("train.stpes=3", "train.stpes is not a config key. Did you mean train.steps"),
-        ("train.steps=many", "many"),
+        ("train.steps=many", "train.steps must be a whole number, not 'many'"),
         ("train.steps=0", "train.steps=0 must be at least 1"),
         ("train.lr=nan", "must be a finite number"),
         ("algorithm=gpro", "Choose from .*grpo"),

@@ -142,7 +142,10 @@ def test_the_rate_warms_up_and_decays(schedule, rates):
     [
         (torch.ones(2), "must return a dict"),
         ({"share": Mean(torch.ones(2))}, "must return gain as a tensor"),
-        ({"gain": torch.ones(3)}, r"each sample \(2\) or for each token \(5\). It gave \[3\]"),
+        (
+            {"gain": torch.ones(3)},
+            r"each sample \(2\) or for each token \(5\). It gave shape \[3\]",
+        ),
         ({"gain": torch.ones(5), "gian": torch.ones(5)}, "returned gian. If that is a key"),
     ],
 )

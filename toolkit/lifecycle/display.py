@@ -4,12 +4,14 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from slurm.queue import JobState
 from toolkit.lifecycle.jobs import spell
 from toolkit.lifecycle.run import Run
 from toolkit.lifecycle.standing import Standing
+from toolkit.measures import read_journal, series
 
 # For the log only: process ids, and mpiexec's banner when a rank has failed.
 _NOISE = re.compile(r"rank \d+: pid \d+ on |=( |=|$)|$|YOUR APPLICATION|This typically|Please see")
@@ -72,12 +74,11 @@ def describe(run: Run, standing: Standing) -> str:
         rows.append(("time left", f"about {spell(standing.seconds_left)} of training"))
     if standing.checkpoint_step:
         rows.append(("checkpoint", f"step {standing.checkpoint_step}"))
-    for name in ("reward", "loss"):
-        first, last = facts[f"first_{name}"], facts[f"last_{name}"]
-        if first is not None and last is not None:
-            rows.append((name, f"{first:.4g} at the first step, {last:.4g} at the last"))
-            break
+    rows += _trend(run.metrics, "{name}", "{first:.4g} at the first step, {last:.4g} at the last")
+    rows += _trend(run.evaluations, "held-out", "{name} {first:.4g} at first, {last:.4g} at last")
     rows += [("export", path) for path in facts["export"].values()]
+    if standing.ended and (report := run.path / "report.html").exists():
+        rows.append(("report", str(report)))
     if standing.state == "failed":
         rows.append(("logs", str(run.logs)))
     lines = [f"{name:<12}{text}" for name, text in rows]
@@ -88,6 +89,16 @@ def describe(run: Run, standing: Standing) -> str:
     if standing.state in ("stopped", "cancelled"):
         lines.append("The same launch command, with this run_dir, goes on from here.")
     return "\n".join(lines)
+
+
+def _trend(journal: Path, label: str, text: str) -> list[tuple[str, str]]:
+    """A row on the reward, or else on the loss."""
+    lines = list(read_journal(journal))
+    for name in ("reward", "loss"):
+        if values := list(series(lines, name).values()):
+            figures = {"name": name, "first": values[0], "last": values[-1]}
+            return [(label.format(**figures), text.format(**figures))]
+    return []
 
 
 def _job_text(standing: Standing) -> str:

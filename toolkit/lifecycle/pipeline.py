@@ -83,6 +83,7 @@ def rehearse(checked: Checked) -> dict[str, Any]:
         job = jobs.training_job(config, run, choice.plan.predicted if choice else Prediction())
         script = batch.script(jobs.described(job, config, run))
         say(f"The time limit is {job.time} ({jobs.spell(slurm_seconds(job.time))}).")
+    say("This is a dry run, and nothing was started. A launch would run this script:")
     plan = choice.summary() if choice else None
     return {"run_dir": str(run.path), "state": "dry_run", "script": script, "plan": plan}
 

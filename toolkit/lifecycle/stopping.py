@@ -12,6 +12,7 @@ _LONGEST_PAUSE_SECONDS = 30
 
 def stop(run: Run, *, wait: bool = True) -> Standing:
     if (standing := reachable_standing(run)).ended:
+        say("The run has already ended; there is nothing to stop.")
         return standing
     run.request_stop()
     if standing.state == "running":

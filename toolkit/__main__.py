@@ -1,0 +1,12 @@
+"""Reshard's commands. Run one as `python -m toolkit.COMMAND`; each has --help.
+
+launch    check the input, profile, search a plan, and train
+plan      search or price a plan, and submit nothing
+status    where a run stands
+stop      have a run save and stop
+report    write report.html for a run or a campaign
+campaign  run a grid of benchmarks
+doctor    test a site, and write its site file
+"""
+
+print(__doc__, end="")
