@@ -29,6 +29,10 @@ def too_large(priced: Priced) -> str:
 
 
 def gigabytes(size: float) -> str:
+    if size < 1e-3:
+        return f"{size * 1e6:.0f} kB"
+    if size < 0.9995:
+        return f"{size * 1e3:.3g} MB"
     return f"{size:,.1f} GB" if size >= 10 else f"{size:.3g} GB"
 
 

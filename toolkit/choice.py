@@ -27,6 +27,10 @@ class Choice:
     def notes(self) -> list[str]:
         """What the reader must know to trust the figures."""
         notes = [*_profile_notes(self.problem), *_length_notes(self.problem)]
+        used = {device for each in self.plan.calls.values() for device in each.layout.devices}
+        if idle := self.problem.devices - len(used):
+            why = "; the search found no gain in more" if self.origin == "search" else ""
+            notes.append(f"The plan leaves {idle} of the {self.problem.devices} devices idle{why}.")
         if self.problem.lessons.factors:
             notes.append("Times and lengths are corrected by this job's last run (search.learn).")
         if self.timed_out:

@@ -41,7 +41,7 @@ def show_sizes(choices: dict[int, Choice | None], console: Console) -> None:
     source = _SOURCES.get(some.plan.predicted.profile, "a profile")
     steps = some.problem.config.train.steps
     console.print(Text(f"{steps:,} steps, estimated from {source}", "bold"))
-    table = _table("nodes", "devices", "step", "whole run", _hours(some), "over heuristic")
+    table = _table("nodes", "devices", "step", "whole run", _hours(some), "memory", "gain")
     for nodes, choice in choices.items():
         if choice is None:
             table.add_row(str(nodes), "", "does not fit")
@@ -49,8 +49,10 @@ def show_sizes(choices: dict[int, Choice | None], console: Console) -> None:
         step, heuristic = choice.plan.predicted.step_seconds, choice.baselines["heuristic"]
         gain = f"{heuristic / step:.2f}×" if heuristic else "does not fit"
         times = duration(step), duration(choice.hours * 3600), _amount(choice.gpu_hours)
-        table.add_row(str(nodes), str(choice.problem.devices), *times, gain)
+        memory = gigabytes(choice.peak.total)
+        table.add_row(str(nodes), str(choice.problem.devices), *times, memory, gain)
     console.print(table)
+    console.print("Memory is the fullest device's peak. The gain is over the heuristic plan.")
 
 
 def title(choice: Choice) -> str:
@@ -133,7 +135,10 @@ def _verdict(choice: Choice) -> list[str]:
         for name, seconds in choice.baselines.items()
     ]
     parts = ", ".join(f"{name} {gigabytes(size)}" for name, size in peak.parts.items())
+    length = max(start + predicted.seconds[name] for name, start in predicted.starts.items())
+    overlap = "Steps overlap: the next one starts before this timeline ends."
     return [
+        *([overlap] if length > 1.02 * step else []),
         f"A step takes {duration(step)}; no plan can beat {duration(choice.lower_bound_seconds)}. "
         f"{problem.config.train.steps:,} steps take {duration(choice.hours * 3600)} and "
         f"{_amount(choice.gpu_hours)} {_hours(choice)}.",

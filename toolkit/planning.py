@@ -57,6 +57,12 @@ class ProfilingJob:
 
 def check_plan_input(config: Config, graph: Graph, shapes: Shapes) -> None:
     """Refuse what no profiling job could mend."""
+    cluster = config.cluster
+    if (cluster.launcher, cluster.device) == ("local", "cpu") and find_card(cluster.hardware):
+        raise InputError(
+            f"cluster.hardware={cluster.hardware} names a GPU, and cluster.device is cpu. "
+            "Add cluster.device=cuda, or choose a preset such as cluster=h100."
+        )
     if config.plan not in _PLANS:
         _read_plan(config, graph, shapes)
     if config.plan == "split" and config.cluster.devices < len(graph.models):
@@ -208,8 +214,8 @@ def _assumed_profile(config: Config) -> Profile | None:
 def _nothing_fits(nearest: Priced) -> NoFit:
     problem = nearest.estimator.problem
     return NoFit(
-        f"No plan fits in the memory of {problem.devices} device(s). In the one that comes "
-        f"nearest, {advice.too_large(nearest)}. {advice.remedies(problem, nearest)}"
+        f"No plan fits in the memory of {problem.devices} × {problem.profile.hardware}. In the one "
+        f"that comes nearest, {advice.too_large(nearest)}. {advice.remedies(problem, nearest)}"
     )
 
 

@@ -126,6 +126,7 @@ def test_without_a_cached_profile_a_cluster_is_planned_from_its_datasheet(plan):
 @pytest.mark.parametrize(
     ("key", "said"),
     [
+        ("cluster=local cluster.hardware=h100", "names a GPU"),
         ("plan=heuristc", "Did you mean heuristic"),
         ("profile=missing.json", "is not a file"),
         ("cluster.hardware=v100", "no datasheet.*h100, h200, a100"),
