@@ -14,7 +14,7 @@ from conf.errors import InputError
 from runtime.algorithms.batch import Batch, Mean
 from runtime.device import Device
 from runtime.model.pack import Pack, pack
-from search.plan.graph import Call
+from search.plan.graph import Call, Kind
 
 # A key's values by sample: one number, or one for each token.
 Column = dict[int, np.ndarray]
@@ -65,7 +65,7 @@ class Results:
 
     def add(self, samples: Sequence[int], lengths: list[int], returned: Any) -> None:
         """What a function returned: the call's keys, and metrics."""
-        where = f"The function {self._call.fn} of the call {self._call.name}"
+        where = f"{self._call.fn}()"
         if not isinstance(returned, Mapping):
             raise InputError(f"{where} must return a dict, not {type(returned).__name__}.")
         for key, output in self._call.writes.items():
@@ -90,9 +90,10 @@ class Results:
             elif isinstance(value, int | float) and self._call.on_host:
                 self.tally(name, value, 1)
             else:
+                as_key = "" if self._call.kind is Kind.TRAIN else " List a key under `writes`."
                 raise InputError(
-                    f"{where} returned {name}. If that is a key, list it under the call's "
-                    "`writes`; if a loss or a metric, wrap its values in Mean()."
+                    f"{where} returned {name} as a {type(value).__name__}. Wrap the values of a "
+                    f"loss or a metric in Mean().{as_key}"
                 )
 
     def tally(self, name: str, total: Any, count: Any) -> None:

@@ -38,9 +38,10 @@ def measure(bench: Bench) -> Iterator[Row]:
         Plan(calls=dict.fromkeys(placed, Placement(layout=Layout(dp=ranks)))).save(folder.plan)
         cpu = bench.on_ranks(checked.config, "benchmarks.speed.master", folder.path)
         steps = [json.loads(line) for line in folder.metrics.read_text().splitlines()]
-        # PPO's three calls on the host are charged to its five on the devices.
-        delays.append((middle(steps) / len(placed) - _SLEEP) * 1e3)
-        costs.append(cpu / _STEPS / len(placed) * 1e3)
+        # Five of PPO's actions run on all ranks, one after another, and three on one.
+        actions = len(checked.graph.calls)
+        delays.append((middle(steps) - len(placed) * _SLEEP) / actions * 1e3)
+        costs.append(cpu / _STEPS / actions * 1e3)
     title = "the master, with 8, 16 and 32 ranks whose calls only sleep"
     yield Row(
         title, "{:.1f}, {:.1f} and **{:.1f} ms** lost an action".format(*delays), "under 5 ms"

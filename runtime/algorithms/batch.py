@@ -29,7 +29,9 @@ class Batch:
 
     def __getitem__(self, key: str) -> Tensor:
         if key not in self.keys:
-            raise InputError(f"List {key} under the call's `reads`.{suggestion(key, self.keys)}")
+            raise InputError(
+                f"batch[{key!r}] needs {key} in the call's `reads`.{suggestion(key, self.keys)}"
+            )
         return self.keys[key]
 
     def __len__(self) -> int:

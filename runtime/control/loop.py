@@ -25,7 +25,7 @@ class Loop:
         self._run, self._post, self._store, self._signalled = run, post, store, signalled
         self._lanes = Lanes(worker, post, partial(give_up, run.folder, post.rank))
         self._dispatcher = Dispatcher(post)
-        self._master = Master(run, post, self._dispatcher) if post.rank == MASTER else None
+        self._master = Master(run, self._dispatcher) if post.rank == MASTER else None
         self._watchdog = Watchdog(run, post, self._dispatcher if self._master else None)
         self._ended = False
         self._stop_file_due = 0.0
@@ -60,8 +60,6 @@ class Loop:
                 self._store.serve(message)
             case "samples":
                 self._store.deliver(message)
-            case "forget":
-                self._store.forget(message.body["turn"])
             case "stop" if self._master:
                 self._master.stopping = True
             case "stack":

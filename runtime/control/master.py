@@ -6,7 +6,6 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 from runtime.control.dispatch import Dispatcher, Task
-from runtime.control.post import Post
 from runtime.control.records import Records
 from runtime.control.saving import Saving
 from runtime.control.turn import Figures, Turn
@@ -19,10 +18,11 @@ _STEPS_IN_FLIGHT = 2
 
 
 class Master:
-    def __init__(self, run: Run, post: Post, dispatcher: Dispatcher) -> None:
-        self._run, self._post, self._dispatcher = run, post, dispatcher
+    def __init__(self, run: Run, dispatcher: Dispatcher) -> None:
+        self._run, self._dispatcher = run, dispatcher
         self._saving = Saving(run, dispatcher)
         self._hazards = Hazards()
+        self._oldest_turn = 0
         self.stopping = False
         # The last finished step; the algorithm's state after it, and after any call since.
         self._step = 0
@@ -77,7 +77,7 @@ class Master:
             if flight and flight[0].done:
                 turn, began, clock = flight.popleft(), clock, time.monotonic()
                 self._step, self._state = turn.step, turn.state
-                self._forget(turn)
+                self._oldest_turn = turn.number + 1
                 self._records.add_step(turn, clock - began)
             elif flight:
                 yield
@@ -97,7 +97,7 @@ class Master:
                 yield
             responses = turn.lengths()[1]
             figures.means["response_length"] += (responses.sum(), len(responses))
-            self._forget(turn)
+            self._oldest_turn = turn.number + 1
         self._records.add_evaluation(self._step, figures.values())
 
     def _save(self, *, last: bool) -> Generator[None, None, None]:
@@ -117,7 +117,7 @@ class Master:
             ranks=action.devices or (self._run.host_rank,),
             lanes=action.lanes,
             job="action",
-            arguments=lambda: vars(turn.order(action, self._newest_state)),
+            arguments=lambda: vars(turn.order(action, self._newest_state, self._oldest_turn)),
             then=finish,
             # Reward functions have a time limit of their own.
             expected_seconds=None if action.lanes == (Lane.REWARDS,) else expected,
@@ -131,9 +131,6 @@ class Master:
         return Turn(
             self._run, step, rows_for_step(count, batch, config.seed, step, config.data.shuffle)
         )
-
-    def _forget(self, turn: Turn) -> None:
-        self._post.send(range(self._post.size), "forget", {"turn": turn.number})
 
     def _pauses_after(self, step: int) -> bool:
         last = step == self._run.config.train.steps

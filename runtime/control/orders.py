@@ -11,6 +11,8 @@ class Order:
     action: str
     # Numbers this pass of a schedule; the sample store files entries under it.
     turn: int
+    # All turns before this one have ended, and their entries can go.
+    oldest_turn: int
     # For an evaluation, minus the number of its batch: every evaluation draws the same noise.
     step: int
     rows: list[int]

@@ -55,12 +55,13 @@ class Turn:
         )
         return any(kind in (Kind.TRAIN, Kind.FOLLOW) for kind in kinds)
 
-    def order(self, action: Action, state: dict[str, Any]) -> Order:
+    def order(self, action: Action, state: dict[str, Any], oldest_turn: int) -> Order:
         call = self._run.graph.calls[action.call]
         keys = [key for key in call.inputs if key in self._holders and action.verb is Verb.CALL]
         return Order(
             action=action.name,
             turn=self.number,
+            oldest_turn=oldest_turn,
             step=self.step,
             rows=self._rows if action.verb is Verb.CALL else [],
             holders={key: self._holders[key].tolist() for key in keys},

@@ -61,9 +61,8 @@ class Passes:
             entering = hidden.index_select(0, outputs[span]).requires_grad_()
             loss = self._readout.apply(self._stage, run, entering).get("loss")
             if not isinstance(loss, Mean) or not loss.total.requires_grad:
-                call = self._readout.samples.call
                 raise InputError(
-                    f'{call.name}: {call.fn} must return {{"loss": Mean(…)}}, '
+                    f'{self._readout.samples.call.fn}() must return {{"loss": Mean(…)}}, '
                     "computed from the model's output."
                 )
             loss.total.backward()

@@ -43,7 +43,7 @@ class Trainer:
         ]
         if self._skips >= _MOST_SKIPS:
             raise InputError(
-                f"{readout.samples.call.name}: the last {self._skips} gradients were not finite. "
+                f"the last {self._skips} gradients were not finite. "
                 "None was applied. Lower train.lr, and check the scale of the rewards and the loss."
             )
         applied = [outcome for outcome in outcomes if outcome] or [(math.nan, math.nan)]

@@ -53,7 +53,7 @@ class HostCalls:
         try:
             outcome.state = json.loads(json.dumps(batch.state))
         except (TypeError, ValueError) as error:
-            raise InputError(f"{call.name}: batch.state must be plain data. {error}.") from None
+            raise InputError(f"batch.state must be plain data. {error}.") from None
         outcome.means = results.metrics()
         return results.columns()
 

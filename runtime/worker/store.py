@@ -22,8 +22,9 @@ class Store:
     def put(self, turn: int, columns: Columns) -> None:
         self._turns[turn].update(columns)
 
-    def forget(self, turn: int) -> None:
-        self._turns.pop(turn, None)
+    def forget_before(self, turn: int) -> None:
+        for older in [each for each in list(self._turns) if each < turn]:
+            self._turns.pop(older, None)
 
     def fetch(
         self, turn: int, wanted: Mapping[str, Sequence[int]], holders: Mapping[str, Sequence[int]]

@@ -43,6 +43,10 @@ class Worker:
             reply: dict[str, Any] = getattr(self._chores, job)(**arguments)
             self._device.synchronize()
             return reply
+        except InputError as error:
+            if job != "action":
+                raise
+            raise InputError(f"{arguments['action']}: {error}") from error
         except (RuntimeError, MemoryError) as error:
             exhausted = isinstance(error, torch.OutOfMemoryError | MemoryError)
             if exhausted or "can't allocate memory" in str(error):
@@ -54,6 +58,7 @@ class Worker:
             self._host_calls.close()
 
     def _act(self, order: Order) -> Outcome:
+        self._store.forget_before(order.oldest_turn)
         schedule = self._run.eval_schedule if order.evaluating else self._run.schedule
         action = next(action for action in schedule if action.name == order.action)
         outcome = self._call(action, order) if action.verb is Verb.CALL else self._move(action)
