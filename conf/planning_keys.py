@@ -7,7 +7,7 @@ from conf.keys import key
 
 @dataclass(frozen=True, kw_only=True)
 class Search:
-    seconds: float = key(60.0, "The most CPU time that the search may use.", above=0)
+    seconds: float = key(50.0, "The most CPU time that the search may use.", above=0)
     proposals: int | None = key(
         None, "The most plans to propose. Unset: by the size of the problem.", least=1
     )

@@ -17,7 +17,8 @@ from search.plan.graph import Kind
 from search.plan.placement import Layout
 from search.plan.schedule import Action, Verb, compile_schedule
 
-_TIMELINES_KEPT = 4096
+# A timeline's size grows with the devices, so this bounds timelines times devices.
+_TIMELINE_DEVICES_KEPT = 2**18
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -140,7 +141,7 @@ class Estimator:
     def _timeline(self, sketch: Sketch) -> Timeline:
         key = self._outline(sketch)
         if key not in self._timelines:
-            if len(self._timelines) >= _TIMELINES_KEPT:
+            if len(self._timelines) * max(64, self.problem.devices) >= _TIMELINE_DEVICES_KEPT:
                 self._timelines.clear()
             self._timelines[key] = Timeline(compile_schedule(self.graph, sketch.plan(self.graph)))
         return self._timelines[key]
