@@ -6,9 +6,9 @@ import numpy as np
 
 from search.estimate.estimator import Estimator
 from search.estimate.sketch import Sketch
-from search.estimate.timeline import STEPS_IN_FLIGHT
 from search.plan.graph import Graph
 from search.plan.plan import most_tp
+from search.plan.schedule import STEPS_IN_FLIGHT
 from search.space import Space
 
 _BLENDS = np.linspace(0, 1, 101)[:, None]

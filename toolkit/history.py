@@ -15,16 +15,12 @@ from conf.files import read_document, write_document
 from conf.schema import Config
 from conf.site import cache_folder
 from profiler import cache
-from runtime.data.rows import Rows
 from runtime.folder import RunFolder
+from runtime.run import Run
 from search.costs.profile import Profile
 from search.costs.records import from_plain
 from search.estimate.prediction import complete_plan
 from search.estimate.problem import Lessons, Problem
-from search.plan.graph import SCORING_MODELS
-from search.plan.graph_config import build_graph
-from search.plan.plan import load_plan
-from search.plan.shape import read_shape
 from search.planner import price
 from toolkit.measures import read_journal
 
@@ -59,20 +55,15 @@ def learn_from_run(run_dir: Path) -> None:
 def _lessons(
     folder: RunFolder, config: Config, profile: Profile, steps: list[dict[str, Any]]
 ) -> Lessons:
-    inputs = folder.load_inputs()
-    graph = build_graph(config, retokenize=inputs.retokenize)
-    shapes = {
-        model: read_shape(Path(inputs.models[model]), scores=model in SCORING_MODELS)
-        for model in graph.models
-    }
+    run = Run.open(folder, config)
+    graph, shapes = run.graph, run.shapes
     deciles = [each for step in steps if (each := step.get("response_length_deciles"))]
     lessons = Lessons(response_deciles=tuple(np.mean(deciles, axis=0).tolist()) if deciles else ())
-    rows = Rows(Path(inputs.data))
     problem = Problem(
-        config=config, graph=graph, shapes=shapes, profile=profile, data=rows, lessons=lessons
+        config=config, graph=graph, shapes=shapes, profile=profile, data=run.rows, lessons=lessons
     )
     # Priced with the lengths that occurred, so that the factors hold only what else was wrong.
-    priced = price(problem, load_plan(folder.plan)[0])
+    priced = price(problem, run.plan)
     expected = complete_plan(priced.estimator, priced.estimate).predicted.seconds
     observed = sum(step["step_seconds"] for step in steps)
     trust = observed / (observed + _HALF_TRUSTED_SECONDS)

@@ -11,10 +11,7 @@ from runtime.control.saving import Saving
 from runtime.control.turn import Figures, Turn
 from runtime.data.rows import rows_for_step
 from runtime.run import Run
-from search.plan.schedule import Action, Hazards, Lane, step_actions
-
-# The next step's first calls may start while this step's last ones run.
-_STEPS_IN_FLIGHT = 2
+from search.plan.schedule import STEPS_IN_FLIGHT, Action, Hazards, Lane, step_actions
 
 
 class Master:
@@ -58,7 +55,7 @@ class Master:
         following, paused, clock = self._turn(self._step + 1), False, time.monotonic()
         opening = following.step
         while flight or not paused:
-            while not paused and len(flight) < _STEPS_IN_FLIGHT:
+            while not paused and len(flight) < STEPS_IN_FLIGHT:
                 turn, following = following, self._turn(following.step + 1)
                 flight.append(turn)
                 paused = self._pauses_after(turn.step)

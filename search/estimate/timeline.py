@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from search.costs.curve import Curve
-from search.plan.schedule import Action, Hazards, Verb, step_actions
+from search.plan.schedule import STEPS_IN_FLIGHT, Action, Hazards, Verb, step_actions
 
-STEPS_IN_FLIGHT = 2
 # The first step starts on idle devices; the others show the steady state.
 _STEPS = 2 + STEPS_IN_FLIGHT
 

@@ -14,6 +14,9 @@ from search.plan.placement import Layout
 from search.plan.plan import Plan
 from search.plan.shards import shares_memory
 
+# The next step's first calls may start while this step's last ones run.
+STEPS_IN_FLIGHT = 2
+
 
 class Verb(StrEnum):
     CALL = "call"

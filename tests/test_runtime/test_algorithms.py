@@ -146,7 +146,10 @@ def test_the_rate_warms_up_and_decays(schedule, rates):
             {"gain": torch.ones(3)},
             r"each sample \(2\) or for each token \(5\). It gave shape \[3\]",
         ),
-        ({"gain": torch.ones(5), "gian": torch.ones(5)}, "returned gian as a Tensor.*under `writes`"),
+        (
+            {"gain": torch.ones(5), "gian": torch.ones(5)},
+            "returned gian as a Tensor.*under `writes`",
+        ),
     ],
 )
 def test_a_function_that_returns_the_wrong_thing_is_told_so(returned, message):
