@@ -40,7 +40,8 @@ def test_the_main_job_runs_from_a_folder_with_packages_of_the_same_names(tmp_pat
     site = Path(run(python, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))"))
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     if (mpiexec := Path(sys.executable).with_name("mpiexec")).exists():
-        python.with_name("mpiexec").symlink_to(mpiexec)
+        for name in ("mpiexec", "hydra_pmi_proxy"):
+            python.with_name(name).symlink_to(mpiexec.with_name(name))
         for library in mpiexec.parent.parent.glob("lib/libmpi*"):
             (tmp_path / "env/lib" / library.name).symlink_to(library)
 
