@@ -19,31 +19,17 @@ def run(*command, cwd=None):
 
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.soak)])
 def test_the_main_job_runs_from_a_folder_with_packages_of_the_same_names(tmp_path, source):
-    requirement = f"reshard @ git+{ROOT.as_uri()}"
+    requirement = f"git+{ROOT.as_uri()}"
     if source == "wheel":
         run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT, cwd=tmp_path)
         [requirement] = tmp_path.glob("*.whl")
     python = tmp_path / "env/bin/python"
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "env")
-    run(
-        sys.executable,
-        "-m",
-        "pip",
-        "--python",
-        python,
-        "install",
-        "--no-deps",
-        requirement,
-        cwd=tmp_path,
-    )
-    # The dependencies are borrowed. The checkout's own editable install does not come with them.
+    install = (sys.executable, "-m", "pip", "--python", python, "install", "--no-deps")
+    run(*install, requirement, "mpich", cwd=tmp_path)
+    # The other dependencies are borrowed. The checkout's editable install is not among them.
     site = Path(run(python, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))"))
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    if (mpiexec := Path(sys.executable).with_name("mpiexec")).exists():
-        for name in ("mpiexec", "hydra_pmi_proxy"):
-            python.with_name(name).symlink_to(mpiexec.with_name(name))
-        for library in mpiexec.parent.parent.glob("lib/libmpi*"):
-            (tmp_path / "env/lib" / library.name).symlink_to(library)
 
     home = tmp_path / "home"
     for name in ("conf/__init__.py", "slurm/__init__.py", "search.py", "runtime.py", "profiler.py"):
