@@ -32,6 +32,15 @@ def walk(kind: Any, prefix: str = "") -> Iterator[tuple[str, Field[Any]]]:
             yield prefix + item.name, item
 
 
+def flatten(values: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Every value in nested mappings, by its dotted name."""
+    for name, value in values.items():
+        if isinstance(value, dict):
+            yield from flatten(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
 def build(kind: type[Section], values: dict[str, Any], prefix: str = "") -> Section:
     """Keys that are left out take their defaults, so a file of an older release still opens."""
     known = {item.name: item for item in fields(kind)}  # type: ignore[arg-type]

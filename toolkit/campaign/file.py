@@ -1,7 +1,7 @@
 """Reads a campaign's file and command line. All that is malformed is refused here."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +12,7 @@ import yaml
 from conf.compose import GROUPS, KEYS, quote_clock_times
 from conf.errors import InputError, suggestion
 from conf.files import FORMAT
-from conf.keys import build, walk
+from conf.keys import build, flatten, walk
 from toolkit.campaign.settings import Settings
 from toolkit.campaign.table import OWN_COLUMNS
 
@@ -116,15 +116,7 @@ def _pairs(given: Any) -> Keys:
         given = dict(each.split("=", 1) for each in given)
     if not isinstance(given, dict | None):
         raise InputError(f"launch keys are written as `KEY: VALUE`, not as {given!r}.")
-    return dict(_flatten(given or {}))
-
-
-def _flatten(mapping: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in mapping.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value
+    return dict(flatten(given or {}))
 
 
 def _take_settings(keys: Keys) -> dict[str, Any]:

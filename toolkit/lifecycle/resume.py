@@ -1,13 +1,13 @@
 """What a launch may change in a run that has already trained."""
 
 import hashlib
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from conf.errors import InputError
 from conf.files import read_document
+from conf.keys import flatten
 from conf.schema import Config
 from runtime.data.rows import Rows
 from runtime.folder import Inputs
@@ -57,7 +57,7 @@ def sources_of(inputs: Inputs) -> dict[str, str]:
 def differences(run: Run, config: Config) -> dict[str, str]:
     """Each key that the run has otherwise, as `key: old -> new`."""
     saved = Config.load(run.config) if run.config.exists() else config
-    old, new = dict(_flatten(asdict(saved))), dict(_flatten(asdict(config)))
+    old, new = dict(flatten(asdict(saved))), dict(flatten(asdict(config)))
     return {
         name: f"{name}: {_show(old.get(name))} -> {_show(new.get(name))}"
         for name in {**old, **new}
@@ -133,14 +133,6 @@ def _fingerprint(folder: Path, with_weights: bool) -> str:
                 file.seek(path.stat().st_size * sample // 16)
                 digest.update(file.read(1 << 16))
     return digest.hexdigest()[:32]
-
-
-def _flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in values.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value
 
 
 def _among(name: str, keys: tuple[str, ...]) -> bool:
