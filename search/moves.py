@@ -6,7 +6,7 @@ from random import Random
 
 from search.estimate.sketch import Sketch
 from search.plan.placement import Layout
-from search.space import Space, first_devices, is_mesh
+from search.space import Space, first_devices, is_mesh, moved
 
 # The meshes that some calls move to, by their index.
 Meshes = dict[int, range]
@@ -43,7 +43,7 @@ class Moves:
         while True:
             sketch = self._random.choice(self._moves)(sketch) or sketch
             if self._random.random() > 0.25:
-                return self._tidy(sketch)
+                return self._space.tidy(sketch)
 
     def _change_layout(self, sketch: Sketch) -> Sketch | None:
         call = self._random.choice(self._calls)
@@ -55,7 +55,7 @@ class Moves:
         call, models = self._random.choice(self._calls), self._estimator.models
         alike = [each for each in self._calls if models[each] == models[call] and each != call]
         other = self._random.choice(alike or self._calls)
-        return sketch._replace(layouts=_with(sketch.layouts, other, sketch.layouts[call]))
+        return sketch.with_call(other, layouts=sketch.layouts[call])
 
     def _move(self, sketch: Sketch) -> Sketch | None:
         call = self._random.choice(self._calls)
@@ -110,22 +110,20 @@ class Moves:
         layouts = list(sketch.layouts)
         for call, each in enumerate(layouts):
             if self._random.random() < 0.5:
-                layouts[call] = _at(each, self._problem.devices - each.devices.stop)
+                layouts[call] = moved(each, self._problem.devices - each.devices.stop)
         return sketch._replace(layouts=tuple(layouts))
 
     def _toggle_offload(self, sketch: Sketch) -> Sketch:
         home = self._random.choice(list(self._estimator.home.values()))
-        return sketch._replace(
-            offload=_with(sketch.offload, home, not sketch.offload[home]),
-            prefetch=_with(sketch.prefetch, home, self._random.randrange(2)),
-        )
+        early = self._random.randrange(2)
+        return sketch.with_call(home, offload=not sketch.offload[home], prefetch=early)
 
     def _change_prefetch(self, sketch: Sketch) -> Sketch | None:
-        fetching = [call for call in self._calls if self._fetches(sketch, call)]
+        fetching = [call for call in self._calls if self._space.fetches(sketch, call)]
         if not fetching:
             return None
         call, count = self._random.choice(fetching), self._random.randint(0, MOST_PREFETCH)
-        return sketch._replace(prefetch=_with(sketch.prefetch, call, count))
+        return sketch.with_call(call, prefetch=count)
 
     def _reorder(self, sketch: Sketch) -> Sketch:
         order, ancestors = list(sketch.order), self._graph.ancestors
@@ -176,7 +174,7 @@ class Moves:
             if not ranked or not is_mesh(self._problem, mesh):
                 return None
             rank = int(self._random.expovariate(self._random.choice((1.5, 1.5, 0.25))))
-            layouts[call] = _at(ranked[rank % len(ranked)], mesh.start)
+            layouts[call] = moved(ranked[rank % len(ranked)], mesh.start)
             if keeps:
                 layouts[call] = drawn.setdefault(
                     (models[call], sketch.layouts[call], mesh), layouts[call]
@@ -186,22 +184,6 @@ class Moves:
     def _steps(self) -> int:
         """Mostly 1, and now and then up to the number of nodes."""
         return int(max(2, self._problem.config.cluster.nodes) ** (self._random.random() ** 2))
-
-    def _fetches(self, sketch: Sketch, call: int) -> bool:
-        home = self._estimator.home[self._estimator.models[call]]
-        return sketch.layouts[call] != sketch.layouts[home] or sketch.offload[call]
-
-    def _tidy(self, sketch: Sketch) -> Sketch:
-        prefetch = (n and n * self._fetches(sketch, call) for call, n in enumerate(sketch.prefetch))
-        return sketch._replace(prefetch=tuple(prefetch))
-
-
-def _with(values: tuple, index: int, value: object) -> tuple:
-    return (*values[:index], value, *values[index + 1 :])
-
-
-def _at(layout: Layout, first_device: int) -> Layout:
-    return Layout(first_device=first_device, dp=layout.dp, tp=layout.tp, pp=layout.pp)
 
 
 def _hull(sketch: Sketch, calls: Iterable[int]) -> range:

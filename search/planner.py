@@ -5,20 +5,26 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from math import inf, log2
+from random import Random
 
 from search import baselines
 from search.bounds import lower_bound
+from search.descent import Descent
 from search.estimate.estimator import Estimate, Estimator
 from search.estimate.problem import Problem
 from search.estimate.sketch import Sketch
-from search.mcmc import Effort, Found, temper
+from search.judge import Judge
+from search.mcmc import TEMPERATURES, Effort, temper
 from search.plan.plan import Plan
 from search.space import Space
+from search.survey import survey
 
 BASELINES = ("heuristic", "uniform", "split")
 _PINNABLE = ("micro_batch_tokens", "recompute", "cache_tokens")
 # The search ends this close to the lower bound.
 _CLOSE = 1.002
+# The race then takes about a sixth of the proposals.
+_PROPOSALS_PER_ENTRANT = 600
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,14 @@ class Priced:
 
     estimator: Estimator
     estimate: Estimate
+
+
+@dataclass(frozen=True, kw_only=True)
+class Found:
+    best: Estimate
+    proposals: int
+    # The clock ended the search, so the same seed may give another plan.
+    timed_out: bool
 
 
 class Planner:
@@ -58,11 +72,19 @@ class Planner:
         return lower_bound(self.space)
 
     def search(self, seed: int | None = None) -> Found:
-        config, starts = self.problem.config, [each for each in self.baselines.values() if each]
-        seed = config.seed if seed is None else seed
+        """The result is never worse than the baselines."""
+        starts = sorted(filter(None, self.baselines.values()), key=baselines.rank)
+        judge = Judge(self.estimator, starts[0], lambda: self._spent(1.0))
         # Where some call fits nowhere even by itself, there is nothing to look for.
-        effort = self._effort() if self.lower_bound < inf else Effort(proposals=0)
-        return temper(self.space, starts, effort, seed, lambda: self._spent(1.0))
+        if self.lower_bound < inf:
+            space, effort = self.space, self._effort()
+            random = Random(self.problem.config.seed if seed is None else seed)
+            surveyed = survey(space, random, effort.proposals // _PROPOSALS_PER_ENTRANT)
+            entrants = [each for least, each in surveyed if not judge.has_reached(least)]
+            winners = Descent(space, judge).race(entrants, len(TEMPERATURES) - 2)
+            temper(space, judge, [*winners, *(each.sketch for each in starts)], effort, random)
+        best = min(starts[0], judge.best, key=baselines.rank)
+        return Found(best=best, proposals=judge.proposals, timed_out=judge.timed_out)
 
     def _effort(self) -> Effort:
         settings, calls = self.problem.config.search, len(self.problem.graph.placed)

@@ -5,6 +5,7 @@ from math import inf
 
 from search.estimate.estimator import Estimator
 from search.estimate.problem import Problem
+from search.estimate.sketch import Sketch
 from search.plan.placement import Layout
 from search.plan.plan import most_tp
 from search.plan.shape import Shape
@@ -39,6 +40,10 @@ def layouts_of(problem: Problem, size: int, *shapes: Shape) -> Iterator[Layout]:
                     yield Layout(dp=size // tp // pp, tp=tp, pp=pp)
 
 
+def moved(layout: Layout, first_device: int) -> Layout:
+    return Layout(first_device=first_device, dp=layout.dp, tp=layout.tp, pp=layout.pp)
+
+
 class Space:
     """For each placed call and mesh size, the layouts that fit by themselves, the fastest first.
 
@@ -60,6 +65,16 @@ class Space:
             else:
                 self._price(size)
         self.sizes = sorted(set(mesh_sizes(self.problem)) - set(self.left_out))
+
+    def fetches(self, sketch: Sketch, call: int) -> bool:
+        """Whether the call's weights or state have to be brought to it."""
+        home = self.estimator.home[self.estimator.models[call]]
+        return sketch.layouts[call] != sketch.layouts[home] or sketch.offload[call]
+
+    def tidy(self, sketch: Sketch) -> Sketch:
+        """Without the prefetches that have nothing to fetch."""
+        prefetch = (n and n * self.fetches(sketch, call) for call, n in enumerate(sketch.prefetch))
+        return sketch._replace(prefetch=tuple(prefetch))
 
     def _price(self, size: int) -> None:
         estimator = self.estimator

@@ -13,11 +13,10 @@ from search.costs.datasheet import datasheet, find_card
 from search.costs.profile import Profile
 from search.estimate.prediction import complete_plan, fullest
 from search.estimate.problem import DataLengths, Lessons, Problem
-from search.mcmc import Found
 from search.plan.graph import Graph
 from search.plan.plan import Plan, check_plan, load_plan
 from search.plan.shape import Shape
-from search.planner import BASELINES, Planner, Priced, price
+from search.planner import BASELINES, Found, Planner, Priced, price
 from toolkit.choice import Choice
 from toolkit.history import learn_from_run, recall
 from toolkit.plan_view import show

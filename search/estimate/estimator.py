@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import dataclass
 from itertools import combinations
+from math import inf
 
 import numpy as np
 
@@ -33,6 +34,8 @@ class Estimate:
     used: np.ndarray
     # By how much the fullest device is over its memory, as a share of it.
     excess: float
+    # The same, summed over the actions.
+    overflow: float
 
     @property
     def step_seconds(self) -> float:
@@ -60,7 +63,8 @@ class Estimator:
         self._on_host = {n: self.prices.on_host(c) for n, c in graph.calls.items() if c.on_host}
         self._timelines: dict[Hashable, Timeline] = {}
 
-    def estimate(self, sketch: Sketch) -> Estimate:
+    def estimate(self, sketch: Sketch, byte_seconds: float = inf) -> Estimate:
+        """With `byte_seconds`, a call overflows its memory where a byte saves more than that."""
         timeline = self._timeline(sketch)
         around = self._resident(sketch) + timeline.held @ self._fillings(sketch, timeline)
         held, used = np.zeros_like(around), np.zeros_like(around)
@@ -76,14 +80,15 @@ class Estimator:
             if action.verb is Verb.CALL and action.call in self.index:
                 options = self.prices.call(action.call, layout).options
                 by_stage = used[row, own].reshape(layout.pp, -1)
-                fits = (options.work <= self.holdings.usable - by_stage.max(axis=1)).all(axis=1)
-                pick = picks[action.call] = int(fits.argmax()) if fits.any() else len(fits) - 1
+                room = self.holdings.usable - by_stage.max(axis=1)
+                pick = picks[action.call] = options.pick(room, byte_seconds)
                 by_stage += options.work[pick, :, None]
                 price = float(options.seconds[pick]), float(options.busy[pick]) * by_stage.size
             else:
                 price = self._move(action, sketch, layout)
             seconds.append(price[0])
             busy.append(price[1])
+        over = np.maximum(0, used.max(axis=1) - self.holdings.usable) / self.problem.memory_bytes
         return Estimate(
             sketch=sketch,
             timeline=timeline,
@@ -91,7 +96,8 @@ class Estimator:
             picks=picks,
             held=held,
             used=used,
-            excess=max(0.0, float(used.max()) - self.holdings.usable) / self.problem.memory_bytes,
+            excess=float(over.max()),
+            overflow=float(over.sum()),
         )
 
     def layout_of(self, action: Action, sketch: Sketch) -> Layout:

@@ -1,6 +1,7 @@
 """The ways to run one call in one layout, each with its time and its working memory."""
 
 from dataclasses import dataclass, fields
+from math import inf
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,17 @@ class Options:
         least = np.minimum.accumulate(peak[order])
         kept = order[np.concatenate([[True], least[1:] < least[:-1]])]
         return Options(**{name: getattr(self, name)[kept] for name in _FIELDS})
+
+    def pick(self, room: np.ndarray, byte_seconds: float) -> int:
+        """Of worthwhile options: the first that fits each stage's room, or else the smallest.
+
+        An earlier one wins if it is faster even at `byte_seconds` for each byte over the room.
+        """
+        over = (self.work - room).max(axis=1).tolist()
+        first = next((n for n, size in enumerate(over) if size <= 0), len(over) - 1)
+        if first == 0 or byte_seconds == inf:
+            return first
+        return min(range(first + 1), key=lambda n: self.seconds[n] + byte_seconds * max(0, over[n]))
 
     def settings(self, index: int) -> Pinned:
         return {

@@ -1,7 +1,7 @@
 """The part of a plan that is searched. The rest follows from the memory that it leaves free."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from search.estimate.options import Pinned
 from search.plan.graph import Graph
@@ -30,6 +30,14 @@ class Sketch(NamedTuple):
             tuple(each.prefetch for each in placements),
             plan.order or graph.placed,
         )
+
+    def with_call(self, call: int, **values: object) -> "Sketch":
+        """With that call's entry changed in each of the named fields."""
+        changed: dict[str, Any] = {
+            name: (*getattr(self, name)[:call], value, *getattr(self, name)[call + 1 :])
+            for name, value in values.items()
+        }
+        return self._replace(**changed)
 
     def plan(self, graph: Graph, settings: dict[str, Pinned] | None = None) -> Plan:
         calls = {
