@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import combinations, permutations
 from math import inf
 
+from search.bounds import SketchBound
 from search.estimate.estimator import Estimate, Estimator
 from search.estimate.sketch import Sketch
 from search.plan.placement import Layout
@@ -75,8 +76,10 @@ def split(space: Space) -> Estimate | None:
     estimator, problem = space.estimator, space.problem
     layouts = [_own_layouts(space, model) for model in estimator.graph.models]
     tried: dict[tuple[int, ...], Estimate | None] = {}
+    floor = SketchBound(estimator)
 
-    def place(sizes: Sequence[int]) -> Estimate | None:
+    def place(sizes: Sequence[int], limit: float) -> Estimate | None:
+        """None also where it cannot beat `limit`, which only ever falls."""
         if tuple(sizes) not in tried:
             firsts = _pack(sizes, problem.config.cluster.nodes, problem.devices_per_node)
             tried[tuple(sizes)] = None
@@ -84,7 +87,8 @@ def split(space: Space) -> Estimate | None:
                 own = zip(estimator.graph.models, layouts, sizes, firsts, strict=True)
                 homes = {m: replace(each[n], first_device=first) for m, each, n, first in own}
                 sketch = Sketch.plain(estimator.graph, [homes[m] for m in estimator.models])
-                tried[tuple(sizes)] = best_offload(estimator, sketch)
+                if floor(sketch) < limit:
+                    tried[tuple(sizes)] = best_offload(estimator, sketch)
         return tried[tuple(sizes)]
 
     if not all(layouts):
@@ -93,11 +97,11 @@ def split(space: Space) -> Estimate | None:
 
 
 def _trade_devices(
-    choices: list[list[int]], devices: int, place: Callable[[Sequence[int]], Estimate | None]
+    choices: list[list[int]], devices: int, place: Callable[[Sequence[int], float], Estimate | None]
 ) -> Estimate | None:
     """From the fewest devices, let two models at a time divide what the others leave."""
     sizes = [each[0] for each in choices]
-    best = place(sizes)
+    best = place(sizes, inf)
     pairs = list(permutations(range(len(sizes)), 2)) or [(0, 0)]
     improved = best is not None
     while improved:
@@ -109,7 +113,8 @@ def _trade_devices(
                 room = devices - sum(trial)
                 for rest in reversed([n for n in choices[giver] if n <= room][-2:] or [0]):
                     trial[giver] = size if giver == taker else rest
-                    found = place(trial) if trial[giver] else None
+                    limit = best.step_seconds if best and best.fits else inf
+                    found = place(trial, limit) if trial[giver] else None
                     if found and best and rank(found) < rank(best):
                         best, sizes, improved = found, [*trial], True
     return best

@@ -40,6 +40,7 @@ class Prices:
     def __init__(self, problem: Problem, holdings: Holdings, pinned: dict[str, Pinned]) -> None:
         self._problem, self._holdings, self._pinned = problem, holdings, pinned
         self._calls: dict[tuple[object, ...], CallPrice] = {}
+        self.host_move = lru_cache(maxsize=4096)(self._host_move)
         self.reallocation = lru_cache(maxsize=100_000)(self._reallocation)
 
     def call(self, name: str, layout: Layout) -> CallPrice:
@@ -69,7 +70,7 @@ class Prices:
         held = elements(self._problem.shape(call), layout.tp, layout.pp).max()
         return profile.overheads.action_seconds + float(held) * 12 / profile.rates.memory
 
-    def host_move(self, model: str, home: Layout, *, outward: bool) -> float:
+    def _host_move(self, model: str, home: Layout, *, outward: bool) -> float:
         """The host keeps a frozen model's weights, so offloading them only frees the device's."""
         problem = self._problem
         changes = model in problem.graph.trained or model in self._holdings.followers

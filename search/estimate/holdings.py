@@ -1,6 +1,5 @@
 """What devices hold between calls: weights, optimizer state, copies and communicators."""
 
-from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -25,18 +24,28 @@ class Holdings:
         self.usable -= overheads.reserve_gb * GB
         remember = lru_cache(maxsize=2048)
         self.weights, self.state = remember(self._weights), remember(self._state)
-        self.copy, self._groups = remember(self._copy), remember(self._group_numbers)
+        self.copy, self.movable = remember(self._copy), remember(self._movable)
+        self.communicators = remember(self._communicators)
+        self._groups = remember(self._group_numbers)
 
     def with_reserve(self, held: np.ndarray) -> np.ndarray:
         overheads = self._problem.profile.overheads
         return (held + overheads.reserve_gb * GB) / (1 - overheads.reserve_share)
 
-    def movable(self, model: str, home: Layout) -> np.ndarray:
+    def room_alone(self, call: Call, layout: Layout) -> np.ndarray:
+        """By stage: the working memory of a call that shares its devices with nothing."""
+        assert call.model
+        each = self._problem.profile.element_bytes
+        state = self._state_bytes(call.model, layout) if call.kind is Kind.TRAIN else 0
+        held = elements(self._problem.shape(call), layout.tp, layout.pp).max(axis=1)
+        return self.usable - held * (each + state)
+
+    def _movable(self, model: str, home: Layout) -> np.ndarray:
         """What offload moves to the host."""
         trained = model in self._problem.graph.trained
         return self.state(model, home) + (0 if trained else self.weights(model, home))
 
-    def communicators(self, layouts: Sequence[Layout]) -> np.ndarray:
+    def _communicators(self, layouts: tuple[Layout, ...]) -> np.ndarray:
         """The world's, and one for each other set of ranks that runs collectives."""
         problem = self._problem
         size = problem.profile.overheads.communicator_gb * GB
@@ -46,14 +55,6 @@ class Holdings:
         numbers = np.concatenate([world, *map(self._groups, layouts, self._trains)])
         numbers.sort(axis=0)
         return size * (1 + (numbers[1:] != numbers[:-1]).sum(axis=0))
-
-    def room_alone(self, call: Call, layout: Layout) -> np.ndarray:
-        """By stage: the working memory of a call that shares its devices with nothing."""
-        assert call.model
-        each = self._problem.profile.element_bytes
-        state = self._state_bytes(call.model, layout) if call.kind is Kind.TRAIN else 0
-        held = elements(self._problem.shape(call), layout.tp, layout.pp).max(axis=1)
-        return self.usable - held * (each + state)
 
     def _weights(self, model: str, layout: Layout) -> np.ndarray:
         shape = self._problem.shapes[model]

@@ -82,8 +82,12 @@ class Graph:
 
     def home_call(self, model: str) -> str:
         """The call whose layout owns the model's weights: its training, or else its first call."""
-        first = next(name for name in self.placed if self.calls[name].model == model)
-        return self.trained.get(model, first)
+        return self._home_calls[model]
+
+    @cached_property
+    def _home_calls(self) -> dict[str | None, str]:
+        firsts = {self.calls[name].model: name for name in reversed(self.placed)}
+        return {**firsts, **self.trained}
 
     def keeps_rows_whole(self, call: Call) -> bool:
         """A loss over pairs needs both answers in one micro-batch."""
