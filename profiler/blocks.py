@@ -25,7 +25,7 @@ def measure_blocks(
 ) -> dict[str, Any]:
     """Fields of `LayerCosts`."""
     count = grid.blocks
-    laps = watch.measure({n: _attention(specimen, n) for n in grid.lengths})
+    laps = watch.measure({n: _attention(specimen, n, attention_tokens(n)) for n in grid.lengths})
     attention, attention_backward = (
         curve(laps[lap], each=attention_tokens) for lap in ("forward", "backward")
     )
@@ -37,10 +37,12 @@ def measure_blocks(
             less=lambda n: n * attends(min(n, SEQUENCE_TOKENS)) + 2 * traffic.reduce(n),
         )
 
+    bare = watch.measure({0: _attention(specimen, 2, 2)})
     laps = watch.measure({n: _passes(specimen, n) for n in grid.tokens})
     return {
         "attention": attention,
         "attention_backward": attention_backward,
+        "attention_call_seconds": (bare["forward"][0] + bare["backward"][0]) / 2,
         "prepare": curve(laps["prepare"]),
         "forward": block("forward", attention),
         "forward_kept": block("forward_kept", attention),
@@ -75,8 +77,7 @@ def _passes(specimen: Specimen, tokens: int) -> Experiment:
     return run
 
 
-def _attention(specimen: Specimen, length: int) -> Experiment:
-    tokens = attention_tokens(length)
+def _attention(specimen: Specimen, length: int, tokens: int) -> Experiment:
     attend = specimen.frozen.context_of(specimen.pack(tokens, length)).attend
     qkv = specimen.heads(tokens)
 

@@ -8,7 +8,7 @@ import torch
 
 from conf.cluster_keys import Cluster
 from profiler.stopwatch import Experiment, Stopwatch
-from runtime.network import Network
+from runtime.network import Group, Network
 from search.costs import network as costs
 from search.costs.curve import Curve
 
@@ -56,11 +56,17 @@ def _link(network: Network, groups: list[range], watch: Stopwatch, largest: int)
             break
     batches = watch.measure({n: _traffic(network, groups, _SIZES[0], n) for n in (1, _MESSAGES)})
     extra = max(0.0, batches["send"][_MESSAGES] - batches["send"][1])
+    curves = {name: _rising(each) for name, each in seconds.items()}
+    if network.device.place.type == "cpu":
+        handover = watch.measure({0: _handover(network, groups)}, passes=7)["handover"][0]
+        waking = max(0.0, handover - curves["send"].values[0])
+        for name in ("send", "reduce_scatter"):  # These come between computations.
+            curves[name] = Curve(curves[name].sizes, tuple(v + waking for v in curves[name].values))
     return costs.Link(
         ranks=len(groups[0]),
         message_seconds=extra / (_MESSAGES - 1) / _turns(_SIZES[0]),
         measured=True,
-        **{name: _rising(each) for name, each in seconds.items()},
+        **curves,
     )
 
 
@@ -72,13 +78,9 @@ def _rising(seconds: dict[int, float]) -> Curve:
 
 
 def _traffic(network: Network, groups: list[range], size: int, messages: int = 1) -> Experiment:
-    """Ranks in none of the groups stay silent."""
-    ranks = next((each for each in groups if network.rank in each), range(network.rank + 1)[-1:])
-    group = network.group(ranks)
+    group, peers = _neighbours(network, groups)
     count = -(-size // 4 // group.size) * group.size
     tensor = network.device.empty(count, dtype=torch.float32).zero_()
-    # Neighbours pair up. With an odd number, the last has no peer.
-    peers = ranks[group.index ^ 1 :][:1]
     transfers = [(part, peer) for peer in peers for part in tensor.chunk(messages)]
     turns = range(_turns(size))
 
@@ -97,6 +99,31 @@ def _traffic(network: Network, groups: list[range], size: int, messages: int = 1
         yield "all_gather"
 
     return run
+
+
+def _handover(network: Network, groups: list[range]) -> Experiment:
+    """As between stages: a CPU rank that has just computed meets one that has fallen asleep."""
+    group, peers = _neighbours(network, groups)
+    out, into = ([(torch.zeros(_SIZES[0] // 4), peer) for peer in peers] for _ in range(2))
+    rows, weight = torch.ones(16, 1024), torch.ones(2048, 1024)
+
+    def run() -> Iterator[str]:
+        yield from ("work", "handover", "wait")  # All ranks must list their laps in one order.
+        for turn in range(2):
+            if works := (turn + group.index) % 2:
+                torch.nn.functional.linear(rows, weight)
+                yield "work"
+            network.exchange(out, into)
+            yield "handover" if works else "wait"
+
+    return run
+
+
+def _neighbours(network: Network, groups: list[range]) -> tuple[Group, range]:
+    """This rank's group, and its peer there. One in no group, or an odd last one, has none."""
+    ranks = next((each for each in groups if network.rank in each), range(network.rank + 1)[-1:])
+    group = network.group(ranks)
+    return group, ranks[group.index ^ 1 :][:1]
 
 
 def _turns(size: int) -> int:

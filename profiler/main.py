@@ -45,7 +45,8 @@ def serve(request: Request) -> None:
 def _add_to(path: Path, profile: Profile) -> None:
     with suppress(InputError):
         earlier = Profile.load(path)
-        profile = replace(profile, layers=earlier.layers | profile.layers)
+        layers, notes = earlier.layers | profile.layers, profile.notes or earlier.notes
+        profile = replace(profile, layers=layers, notes=notes)
     profile.save(path)
 
 

@@ -18,10 +18,12 @@ from profiler.specimens import Specimen
 from profiler.stopwatch import Pace, Stopwatch
 from profiler.tables import slowed
 from runtime.network import Mesh, Network
-from search.costs.datasheet import datasheet, find_card
+from search.costs.datasheet import datasheet, find_card, usable_cores
 from search.costs.profile import LayerCosts, Profile, layer_key
 from search.plan.placement import Layout
 from search.plan.shape import Shape
+
+_NOTABLE_LOAD = 0.15
 
 
 class Profiler:
@@ -38,7 +40,8 @@ class Profiler:
         self._watch = Stopwatch(network, self._pace)
         self._scale = Scale(request.config, network.device, self._watch)
         sharing = self._cluster.devices if one_host else self._cluster.devices_per_node
-        self._crowding, self._one_host = self._pace and Crowding(network, sharing), one_host
+        self._crowding = self._pace and Crowding(network, sharing, usable_cores())
+        self._one_host = one_host
         # Models that differ only in their head share their blocks' measurements.
         self._blocks: dict[tuple[str, int], dict[str, Any]] = {}
 
@@ -63,8 +66,18 @@ class Profiler:
             return profile
         # All ranks were busy. The profile holds what one takes alone, at the CPU's usual pace.
         crowding = self._crowding.curve()
-        profile = replace(profile, crowding=crowding, one_host=self._one_host)
+        notes = self._load_notes(self._crowding.taken_share())
+        profile = replace(profile, crowding=crowding, one_host=self._one_host, notes=notes)
         return slowed(profile, self._pace.usual / crowding.values[-1])
+
+    def _load_notes(self, taken: float) -> tuple[str, ...]:
+        if taken < _NOTABLE_LOAD:
+            return ()
+        return (
+            f"Other processes took {taken:.0%} of the cores while the profile was measured, so "
+            f"its times are too long for an idle machine. Delete {self._request.target} to have "
+            "it measured again.",
+        )
 
     def _connect(self) -> None:
         nodes, pairs = link_groups(self._cluster)

@@ -2,7 +2,8 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from statistics import fmean, median
 from typing import TypeVar
 
 import numpy as np
@@ -14,8 +15,10 @@ from runtime.network import Network
 # It yields the name of each lap that it has just finished.
 Experiment = Callable[[], Iterator[str]]
 Key = TypeVar("Key", bound=Hashable)
+# One pass: the seconds of its laps, and the pace meanwhile.
+_Timing = tuple[dict[str, float], float]
 _MOST_REPEATS = 50
-_SLOW_SPELL = 1.3
+_WORST_SLOWDOWN = 4.0
 
 
 class Pace:
@@ -30,14 +33,13 @@ class Pace:
         """How much slower it is than at its first best."""
         return min(self._task(), self._task()) / self._unit
 
-    def note(self, pace: float) -> None:
-        self._seen.append(pace)
+    def note(self, slowdown: float) -> None:
+        self._seen.append(min(slowdown, _WORST_SLOWDOWN))
 
     @property
     def usual(self) -> float:
-        """The median. A long slow spell counts only in part, since it may end before the run."""
-        best, median = np.quantile(self._seen, (0.1, 0.5))
-        return float(min(median, _SLOW_SPELL * best))
+        """The mean, since a step lasts long enough to meet the hiccups that a median ignores."""
+        return fmean(self._seen)
 
     def _task(self) -> float:
         started = time.thread_time()
@@ -56,33 +58,37 @@ class Stopwatch:
     def measure(
         self, experiments: Mapping[Key, Experiment], passes: int = PASSES
     ) -> dict[str, dict[Key, float]]:
-        """Seconds by lap and experiment, on the slowest rank, in the faster half of the passes.
+        """Seconds by lap and experiment, on the slowest rank, in the median pass.
 
-        The slower half has the first pass, which chooses kernels, captures graphs and maps
-        memory, and those that something else disturbed.
+        One more pass comes first, to choose kernels, capture graphs and map memory.
         """
         repeats = dict.fromkeys(experiments, 1)
-        samples: dict[tuple[str, Key], list[float]] = defaultdict(list)
+        timings: dict[Key, list[_Timing]] = defaultdict(list)
         for _ in range(1 + passes):
             for key, experiment in experiments.items():
                 [before] = self.largest([self._pace_now()])
                 laps = self._laps(experiment, repeats[key])
                 after, *seconds = self.largest([self._pace_now(), *laps.values()])
-                pace = (before + after) / 2
-                if self._pace:
-                    self._pace.note(pace)
-                for lap, each in zip(laps, seconds, strict=True):
-                    samples[lap, key].append(each / pace)
+                timings[key].append((dict(zip(laps, seconds, strict=True)), (before + after) / 2))
                 repeats[key] = int(np.clip(LEAST_SECONDS / sum(seconds) + 1, 1, _MOST_REPEATS))
         found: dict[str, dict[Key, float]] = defaultdict(dict)
-        for (lap, key), values in samples.items():
-            found[lap][key] = faster_half(values)
+        for key, (_, *timed) in timings.items():
+            for lap, steady in self._steady(timed).items():
+                found[lap][key] = steady
         return found
 
     def largest(self, values: list[float]) -> list[float]:
         """Over all ranks, which also wait for each other here."""
         own = self._device.tensor(values, torch.float64)
         return self._everyone.all_gather(own).amax(0).tolist()
+
+    def _steady(self, timed: list[_Timing]) -> dict[str, float]:
+        """By lap. The pace learns how much longer the passes really took."""
+        steady = {lap: median(laps[lap] / pace for laps, pace in timed) for lap in timed[0][0]}
+        if self._pace:
+            for laps, _ in timed:
+                self._pace.note(sum(laps.values()) / sum(steady.values()))
+        return steady
 
     def _pace_now(self) -> float:
         return self._pace.now() if self._pace else 1.0
@@ -97,8 +103,3 @@ class Stopwatch:
                 laps[lap] += (now - last) / repeats
                 last = now
         return laps
-
-
-def faster_half(values: Sequence[float]) -> float:
-    """Its mean."""
-    return float(np.mean(sorted(values)[: max(1, len(values) // 2)]))

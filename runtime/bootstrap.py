@@ -72,9 +72,9 @@ def start(config: Config, mpi: Any = None) -> World:
     host, cores = socket.gethostname(), _cores()
     everyone = share(mpi, [host, cores])
     neighbours = [n for n, (other, _) in enumerate(everyone) if other == host]
-    rivals = sum(not set(cores).isdisjoint(everyone[n][1]) for n in neighbours)
-    threads = config.cluster.threads or max(1, len(cores) // rivals)
-    if size > 1 and rivals * threads >= len(cores):
+    rivals = [n for n in neighbours if not set(cores).isdisjoint(everyone[n][1])]
+    threads = config.cluster.threads or max(1, len(cores) // len(rivals))
+    if size > 1 and len(rivals) * threads >= len(cores):
         share_cores_politely()
     one_node = len(neighbours) == size
     address = "127.0.0.1" if one_node else everyone[0][0] + config.cluster.host_suffix
@@ -86,6 +86,9 @@ def start(config: Config, mpi: Any = None) -> World:
     from runtime.network import Network
 
     device = open_device(config, threads, neighbours.index(rank))
+    if len(rivals) * threads == len(cores) > threads:
+        # Linux may wake two ranks on one core, and leave them there while another idles.
+        device.own_cores = cores[rivals.index(rank) * threads :][:threads]
     if size > 1:
         _join(device, rank, size, address, port, listener)
     network = Network(device, rank, size)

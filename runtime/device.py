@@ -1,8 +1,9 @@
 """Every difference between a CPU rank and a CUDA rank."""
 
+import os
 import resource
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, TypeVar
 
 import numpy as np
@@ -29,6 +30,8 @@ class Device:
     # The flash_attn module, where it is installed and serves this dtype.
     flash: Any = None
     captures = False
+    # Where the ranks fill their cores exactly, those that this one computes on.
+    own_cores: Sequence[int] = ()
 
     def __init__(self, config: Config, threads: int = 1) -> None:
         self.place = torch.device("cpu")
@@ -43,6 +46,9 @@ class Device:
 
     def enter_thread(self, *, beside_compute: bool = False) -> AbstractContextManager[Any]:
         """Every thread that touches tensors does all its work inside this."""
+        if self.own_cores and not beside_compute:
+            with suppress(AttributeError, OSError):
+                os.sched_setaffinity(0, self.own_cores)
         use_threads(1 if beside_compute else self.threads)
         # Softmax's gradient and Adam's moments are full of denormals, which slow a CPU down.
         torch.set_flush_denormal(True)

@@ -27,6 +27,8 @@ _FOR_CPU_RANKS = {
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_TRIM_THRESHOLD_": str(1 << 34),
     "MALLOC_ARENA_MAX": "1",
+    # Its caches of small blocks would keep freed tensors apart, and the heap would grow for steps.
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
 }
 # MPICH needs none of this. Open MPI would bind each rank to one core, and refuse to share cores.
 _FOR_MPIEXEC = {

@@ -94,7 +94,10 @@ def gpu_profile(name: str, card: Card, config: Config) -> Profile:
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Of the process: a rank's computing thread may be bound to fewer."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(os.getpid()))
+    return os.cpu_count() or 1
 
 
 def host_memory_gb() -> float:
@@ -118,7 +121,7 @@ def _cpu(config: Config) -> Profile:
         memory_gb=host_memory_gb(),
         rates=Rates(
             matmul=matmul,
-            attention=matmul / 2,
+            attention=matmul / 3,
             memory=memory,
             host=memory / 2,
             kernel_seconds=2e-5,

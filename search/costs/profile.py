@@ -72,6 +72,8 @@ class LayerCosts:
     # Its attention for one token, by the length of the sequence.
     attention: Curve
     attention_backward: Curve
+    # What one more call of a CPU's kernel adds, in either direction.
+    attention_call_seconds: float = 0.0
     # One block's decode step by sequences, and what each token in their caches adds.
     decode: Curve
     cached_token_seconds: float

@@ -14,6 +14,7 @@ from search.plan.sizes import SIZES
 
 _TOKENS = tuple(2**n for n in range(18))
 _BLOCK_KERNELS = 16
+_ATTENTION_KERNELS = 8
 _HEAD_KERNELS = 12
 _SAMPLER_KERNELS = 40
 
@@ -75,6 +76,7 @@ def derive(profile: Profile, shape: Shape, tp: int) -> LayerCosts:
         backward=Curve.of(_TOKENS, lambda n: 2 * forward(n) + accumulate(own.block_elements)),
         attention=Curve.of(_TOKENS, attention),
         attention_backward=Curve.of(_TOKENS, lambda length: 2.5 * attention(length)),
+        attention_call_seconds=moved(0, _ATTENTION_KERNELS),
         decode=block,
         cached_token_seconds=moved(2 * size * own.keys),
         embed=Curve.of(_TOKENS, lambda n: moved(2 * n * size * shape.hidden, 4)),

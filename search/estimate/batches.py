@@ -8,6 +8,8 @@ from search.costs.curve import Numbers
 from search.estimate.lengths import Lengths
 
 _LADDER = np.unique(np.concatenate([2 ** np.arange(21), 3 * 2 ** np.arange(19), [5, 7, 10]]))
+# The runtime issues long micro-batches side by side, so only some of them stall a pipeline.
+_STALLING = 0.25
 
 
 def ladder(count: int) -> np.ndarray:
@@ -19,8 +21,10 @@ def ladder(count: int) -> np.ndarray:
 class MicroBatches:
     """One replica's micro-batches, under each of several limits."""
 
+    of: "Samples"
     count: Numbers
     # Means over the micro-batches.
+    rows: Numbers
     samples: Numbers
     tokens: Numbers
     response_tokens: Numbers
@@ -34,6 +38,21 @@ class MicroBatches:
     most_response_tokens: Numbers
     # Each answer to a shared prompt gathers that prompt's keys once more.
     most_gathered_tokens: Numbers
+
+    @property
+    def shared(self) -> Numbers:
+        """Whether several answers attend to one prompt."""
+        return self.samples > self.rows * (1 + 1e-9)
+
+    def stalls(self, stages: int) -> Numbers:
+        """What a pipeline loses, in mean micro-batches, because long samples hold up the rest."""
+        if stages == 1 or not self.of.varies:
+            return 0.0
+        units = self.samples / self.of.together
+        longest = self.of.longest_unit(units * np.minimum(stages, self.count))
+        # Its companions are of about half the usual length.
+        over = np.maximum(0, longest / self.tokens + (units - 1) / units / 2 - 1)
+        return over * (_STALLING * self.count + stages - 1)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -57,6 +76,13 @@ class Samples:
 
     def tokens(self, count: Numbers) -> Numbers:
         return self.stretch * (self.rows(count) * self.prompts.mean + count * self.responses.mean)
+
+    def longest_unit(self, count: Numbers) -> Numbers:
+        """The expected longest of so many, for lengths with a tail like a log-normal one's."""
+        prompts, responses = self.prompts, self.responses
+        deviation = np.sqrt(prompts.variance + self.together * responses.variance)
+        likely = self.tokens(self.together) + 0.55 * np.log2(count) * deviation
+        return np.minimum(likely, prompts.most + self.together * responses.most)
 
     def part(self, parts: int) -> "Samples":
         """The largest of so many runs."""
@@ -86,7 +112,7 @@ class Samples:
         deviation = np.sqrt(rows * self.prompts.variance + counts * self.responses.variance)
         return np.ceil(mean + 2 * deviation - 1e-6).astype(int)
 
-    def micro_batches(self, limit: np.ndarray, window: int | None = None) -> MicroBatches:
+    def micro_batches(self, limit: np.ndarray) -> MicroBatches:
         prompt, response = self.stretch * self.prompts.mean, self.stretch * self.responses.mean
         whole, rest = np.divmod(limit, prompt + self.per_row * response)
         more = np.maximum(0, (rest - prompt) // max(response, 1e-9))
@@ -94,25 +120,27 @@ class Samples:
         count = np.ceil(self.units / fitting)
         largest = np.ceil(self.units / count).astype(int) * self.together
         samples = self.count / count
-        rows = self.rows(largest) * samples / largest
+        rows = self.rows(largest)
+        if self.varies:  # A row that must be cut is cut anywhere.
+            rows = np.where(largest < self.per_row, 1 + (largest - 1) / self.per_row, rows)
+        rows = rows * samples / largest
         tokens = rows * prompt + samples * response
         pairs = rows * self.prompts.mean_square + samples * (
             2 * self.prompts.mean * self.responses.mean + self.responses.mean_square
         )
-        length = pairs * self.stretch / tokens
-        if window:
-            length = np.where(length > window, window * (2 - window / length), length)
         most_tokens = self._most_tokens(limit, largest)
         most_responses = most_tokens - self.prompts.least
         most_samples = self.count if self.varies else largest
         most_responses = np.minimum(most_responses, most_samples * self.responses.most)
         gathered = np.minimum(most_samples * self.prompts.most, self.per_row * most_tokens)
         return MicroBatches(
+            of=self,
             count=count,
+            rows=rows,
             samples=samples,
             tokens=tokens,
             response_tokens=samples * response,
-            length=length,
+            length=pairs * self.stretch / tokens,
             skew=largest / samples,
             most_count=self._most_count(limit) if self.varies else count,
             most_tokens=most_tokens,

@@ -63,7 +63,9 @@ class Prices:
             each += given
         else:
             each = problem.lessons.sample_seconds.get(call.name, each)
-        return overheads.action_seconds + samples.count * each
+        # A reward function runs in a pool of processes, which is one more trip.
+        trips = 2 if call.kind is Kind.SCORE else 1
+        return trips * overheads.action_seconds + samples.count * each
 
     def follow(self, call: Call, layout: Layout) -> float:
         profile = self._problem.profile

@@ -72,8 +72,9 @@ def _phases(
     context = own.prompts.mean + drawn
     if stages.profile.device == "cpu":
         context = _gathered(stages, own, drawn)
-    elif stages.window:
-        context = np.minimum(context, stages.window)
+    elif window := stages.shape.window:
+        windowed = len(stages.shape.windowed_layers) / stages.shape.layers
+        context -= windowed * np.maximum(0, context - window)
     return steps, sequences, context
 
 

@@ -44,7 +44,7 @@ def generation_options(stages: Stages, samples: Samples, pinned: Pinned) -> Opti
     # Prompts are prefilled when they join, so a small cache makes small batches.
     joining = np.ceil(own.rows(running)) * own.prompts.mean
     batches = prompts.micro_batches(
-        np.where(running < own.count, np.minimum(limits, joining), limits), stages.window
+        np.where(running < own.count, np.minimum(limits, joining), limits)
     )
     batches = replace(batches, most_tokens=prompts.micro_batches(limits).most_tokens)
     each = _prefill(stages, batches := stages.fed(batches))
@@ -56,7 +56,7 @@ def generation_options(stages: Stages, samples: Samples, pinned: Pinned) -> Opti
     clearing = cache_bytes * stages.layers[0] / stages.profile.rates.memory
     seconds = prefill + clearing + decoding.seconds[cache]
     prefilling = batches.most_tokens * (stages.costs.forward_bytes + stages.token_bytes)
-    prefilling += stages.context_bytes(prompts, batches) + stages.attention_bytes(prompts, batches)
+    prefilling += stages.context_bytes(batches) + stages.attention_bytes(batches)
     return Options(
         micro_batch_tokens=limits,
         recompute=np.zeros(len(limits), bool),

@@ -15,22 +15,20 @@ _READOUT_BYTES = 64
 def inference_options(stages: Stages, samples: Samples, pinned: Pinned) -> Options:
     own, costs, call = samples.replica(stages.layout.dp), stages.costs, stages.call
     limits = stages.limits(own, pinned)
-    batches = stages.fed(own.micro_batches(limits, stages.window))
+    batches = stages.fed(own.micro_batches(limits))
     each = stages.through(
         stages.forward(batches),
         costs.prepare(batches.tokens),
         stages.embed(batches.tokens),
-        _head(stages, own, batches, trains=False),
+        _head(stages, batches, trains=False),
     )
     seconds = stages.pipelined(each, batches)
 
-    held = batches.most_tokens * stages.token_bytes + stages.context_bytes(own, batches)
+    held = batches.most_tokens * stages.token_bytes + stages.context_bytes(batches)
     held += own.count * own.responses.most * 4 * len(call.writes)
-    block = batches.most_tokens * costs.forward_bytes + 2 * stages.attention_bytes(own, batches)
+    block = batches.most_tokens * costs.forward_bytes + 2 * stages.attention_bytes(batches)
     entropy = call.fn or "entropy" in call.writes.values()
-    head = _head_bytes(
-        stages, own, batches, costs.head_train_bytes if entropy else costs.head_bytes
-    )
+    head = _head_bytes(stages, batches, costs.head_train_bytes if entropy else costs.head_bytes)
     return Options(
         micro_batch_tokens=limits,
         recompute=np.zeros(len(limits), bool),
@@ -47,15 +45,15 @@ def training_options(stages: Stages, samples: Samples, pinned: Pinned) -> Option
     limits = stages.limits(own, pinned)
     modes = choices(pinned, "recompute", np.array([False, True])).astype(bool)
     limits, recompute = np.tile(limits, len(modes)), np.repeat(modes, len(limits))
-    batches = stages.fed(own.micro_batches(limits, stages.window))
+    batches = stages.fed(own.micro_batches(limits))
 
-    forward = stages.block(batches, costs.forward_kept, costs.attention)
-    backward = stages.block(batches, costs.backward, costs.attention_backward)
+    forward = stages.block(batches, costs.forward_kept)
+    backward = stages.block(batches, costs.backward, backward=True)
     each = stages.through(
         forward + backward + recompute * stages.forward(batches),
         costs.prepare(batches.tokens),
         stages.embed(batches.tokens) + costs.embed_backward(batches.tokens),
-        _head(stages, own, batches, trains=True),
+        _head(stages, batches, trains=True),
     )
     computing, waiting = _update(stages, backward + recompute * forward)
     seconds = stages.pipelined(each, batches, trips=2) + computing + waiting
@@ -67,14 +65,14 @@ def training_options(stages: Stages, samples: Samples, pinned: Pinned) -> Option
         cache_tokens=np.zeros(len(limits), int),
         seconds=seconds * train.minibatches * train.epochs,
         busy=(batches.count * each.total / stages.layout.pp + computing) / seconds,
-        work=_training_memory(stages, own, batches, recompute),
+        work=_training_memory(stages, batches, recompute),
     )
 
 
-def _head(stages: Stages, samples: Samples, batches: MicroBatches, *, trains: bool) -> Numbers:
+def _head(stages: Stages, batches: MicroBatches, *, trains: bool) -> Numbers:
     """Whole samples go through the head in runs. One that is over a chunk computes logits twice."""
     costs, chunk, tokens = stages.costs, stages.problem.sizes.logit_tokens, batches.response_tokens
-    curve = costs.head_train if trains else costs.head
+    samples, curve = batches.of, costs.head_train if trains else costs.head
     if stages.shape.scores:
         return curve(tokens)
     unit = samples.together * samples.responses.mean
@@ -88,8 +86,9 @@ def _head(stages: Stages, samples: Samples, batches: MicroBatches, *, trains: bo
     return seconds
 
 
-def _head_bytes(stages: Stages, samples: Samples, batches: MicroBatches, each: float) -> Numbers:
+def _head_bytes(stages: Stages, batches: MicroBatches, each: float) -> Numbers:
     tokens, chunk = batches.most_response_tokens, stages.problem.sizes.logit_tokens
+    samples = batches.of
     if stages.shape.scores:
         tokens = np.minimum(2 * tokens, tokens + samples.count)
         return tokens * (each + stages.token_bytes + _READOUT_BYTES)
@@ -123,20 +122,18 @@ def _update(stages: Stages, block_backward: Numbers) -> tuple[Numbers, Numbers]:
     return computing, waiting
 
 
-def _training_memory(
-    stages: Stages, samples: Samples, batches: MicroBatches, recompute: np.ndarray
-) -> np.ndarray:
+def _training_memory(stages: Stages, batches: MicroBatches, recompute: np.ndarray) -> np.ndarray:
     layout, costs, tokens = stages.layout, stages.costs, batches.most_tokens
-    hidden, attention = tokens * stages.token_bytes, stages.attention_bytes(samples, batches)
+    hidden, attention = tokens * stages.token_bytes, stages.attention_bytes(batches)
     kept = tokens * costs.kept_bytes + attention
     # Without sequence parallelism, tp does not divide the saved inputs.
     saved = np.outer(np.where(recompute, hidden / stages.sequence_parts, kept), stages.layers)
-    saved += (hidden + stages.context_bytes(samples, batches))[:, None]
+    saved += (hidden + stages.context_bytes(batches))[:, None]
     saved *= np.minimum(batches.most_count[:, None], np.arange(layout.pp, 0, -1))
 
     by_block, by_head, afterwards = _temporaries(stages)
     block = tokens * costs.backward_bytes + attention + recompute * kept + by_block
-    head = _head_bytes(stages, samples, batches, costs.head_train_bytes) + by_head
+    head = _head_bytes(stages, batches, costs.head_train_bytes) + by_head
     exchanged = hidden[:, None] * (1 if layout.pp == 1 else 3)
     passes = saved + exchanged + stages.on_last(block, head)
     gradients = 4 * (

@@ -8,6 +8,7 @@ from search.costs.collectives import TpTraffic
 from search.costs.curve import Curve, Numbers
 from search.costs.network import Traffic
 from search.costs.parts import layer_counts, widths
+from search.estimate.attention import Attention
 from search.estimate.batches import MicroBatches, Samples, ladder
 from search.estimate.options import Pinned, choices
 from search.estimate.problem import Problem
@@ -41,8 +42,7 @@ class Stages:
         # One token's hidden state, and its keys and values in one layer.
         self.token_bytes = self.shape.hidden * self.element_bytes
         self.cached_bytes = 2 * self.widths.keys * self.element_bytes
-        everywhere = len(self.shape.windowed_layers) == self.shape.layers
-        self.window = self.shape.window if everywhere else None
+        self._attention = Attention(self.shape, self.costs, self.profile.device)
 
     def limits(self, samples: Samples, pinned: Pinned) -> np.ndarray:
         """The values of micro_batch_tokens to try."""
@@ -56,14 +56,15 @@ class Stages:
             return batches
         return replace(batches, tokens=np.maximum(1, batches.tokens - batches.samples))
 
-    def block(self, batches: MicroBatches, linear: Curve, attention: Curve) -> Numbers:
+    def block(self, batches: MicroBatches, linear: Curve, *, backward: bool = False) -> Numbers:
         """One block's pass in one direction."""
         tokens = batches.tokens
-        work = linear(tokens) + tokens * attention(batches.length) + 2 * self.tp.reduce(tokens)
+        work = linear(tokens) + 2 * self.tp.reduce(tokens)
+        work += self._attention.seconds(batches, backward=backward)
         return np.maximum(work, self.profile.rates.launch_seconds)
 
     def forward(self, batches: MicroBatches) -> Numbers:
-        return self.block(batches, self.costs.forward, self.costs.attention)
+        return self.block(batches, self.costs.forward)
 
     def embed(self, tokens: Numbers) -> Numbers:
         return self.costs.embed(tokens) + self.tp.reduce(tokens)
@@ -81,17 +82,19 @@ class Stages:
         tokens = batches.tokens / self.sequence_parts
         slowest_hop, all_hops = self.traffic.hops(tokens * self.token_bytes)
         bubble = (each.total - each.slowest + trips * all_hops) * batches.skew
-        return batches.count * each.slowest + (batches.count - 1) * slowest_hop + bubble
+        slots = batches.count + batches.stalls(self.layout.pp)
+        return slots * each.slowest + (batches.count - 1) * slowest_hop + bubble
 
     @property
     def sequence_parts(self) -> int:
         """Into how many pieces tp divides a block's input."""
         return self.layout.tp if self.profile.techniques.sequence_parallel else 1
 
-    def context_bytes(self, samples: Samples, batches: MicroBatches) -> Numbers:
+    def context_bytes(self, batches: MicroBatches) -> Numbers:
         """A micro-batch's rotary tables, its indices, and the masks of torch's own attention."""
         size = batches.most_tokens * (2 * self.shape.head_dim * self.element_bytes + _INDEX_BYTES)
         size += 8 * batches.most_gathered_tokens
+        samples = batches.of
         if self.profile.device == "cpu" and (samples.per_row > 1 or self.shape.window):
             longest = samples.prompts.most + samples.responses.most
             # Sequences of one length share their mask.
@@ -99,10 +102,10 @@ class Stages:
             size += queries * longest * self.element_bytes
         return size
 
-    def attention_bytes(self, samples: Samples, batches: MicroBatches) -> Numbers:
+    def attention_bytes(self, batches: MicroBatches) -> Numbers:
         """What one block's attention holds beyond what it would for equal, unshared sequences."""
         gathered = batches.most_gathered_tokens * self.cached_bytes
-        if self.profile.device == "cuda" or not samples.varies:
+        if self.profile.device == "cuda" or not batches.of.varies:
             return gathered
         own = self.cached_bytes + 2 * self.widths.queries * self.element_bytes
         return gathered * _PADDING + batches.most_tokens * own * (_PADDING - 1)

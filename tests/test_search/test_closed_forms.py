@@ -43,7 +43,7 @@ def test_each_group_of_a_plan_counts_as_one_communicator(chosen):
     for name, layout in zip(CLUSTER.graph.placed, chosen, strict=True):
         groups |= layout.groups(trains=CLUSTER.graph.calls[name].kind is Kind.TRAIN)
     counts = [sum(device in group for group in groups) for device in range(12)]
-    assert Holdings(CLUSTER).communicators(chosen) == pytest.approx(np.array(counts) * 0.6e9)
+    assert Holdings(CLUSTER).communicators(tuple(chosen)) == pytest.approx(np.array(counts) * 0.6e9)
 
 
 @settings(max_examples=60)

@@ -1,0 +1,109 @@
+"""Reads the runs of `planner_accuracy`, and prints them beside their predictions."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import median
+
+from benchmarks.planner_workloads import PLANS, WORKLOADS
+from runtime.folder import RunFolder
+from search.plan.plan import Plan, load_plan
+from toolkit.measures import read_journal
+
+# The limit on memory, as a share of the searched plan's peak.
+LIMIT_SHARE = 0.75
+
+
+@dataclass(frozen=True)
+class Outcome:
+    # The first of the names that gave this plan.
+    name: str
+    plan: Plan
+    seconds: float
+    memory_gb: float
+
+    @property
+    def error(self) -> float:
+        return self.plan.predicted.step_seconds / self.seconds - 1
+
+    @property
+    def margin(self) -> float:
+        return max(self.plan.predicted.peak_memory_gb) / self.memory_gb - 1
+
+
+@dataclass(frozen=True)
+class Errors:
+    # Of each pair of workload and plan over its rounds, and of each run by itself.
+    pairs: list[float] = field(default_factory=list)
+    runs: list[float] = field(default_factory=list)
+    margins: list[float] = field(default_factory=list)
+
+
+def outcomes(folder: Path) -> dict[str, Outcome]:
+    """One workload's, by plan. A run's first step warms up, and does not count towards its time."""
+    found: dict[str, Outcome] = {}
+    for name in PLANS:
+        run = RunFolder(folder / name)
+        if not run.plan.exists():
+            continue
+        plan = load_plan(run.plan)[0]
+        if steps := list(read_journal(run.metrics)):
+            seconds = median(step["step_seconds"] for step in steps[1:])
+            found[name] = Outcome(name, plan, seconds, max(s["peak_memory_gb"] for s in steps))
+        else:
+            found[name] = next(
+                each
+                for each in found.values()
+                if (each.plan.calls, each.plan.order) == (plan.calls, plan.order)
+            )
+    return found
+
+
+def report(folders: list[Path]) -> None:
+    errors = Errors()
+    for folder in folders:
+        print(f"\n{folder.name:22} measured predicted   error  vs search   each round's error")
+        for workload in WORKLOADS:
+            rounds = [outcomes(each) for each in sorted(folder.glob(f"time-*/{workload}"))]
+            _show_times(workload, rounds, errors)
+            _show_memory(workload, folder, errors)
+    print()
+    for name, found in (("pairs, over their rounds", errors.pairs), ("single runs", errors.runs)):
+        if sizes := [abs(error) for error in found]:
+            print(
+                f"{len(sizes)} {name}: median error {median(sizes):.1%}, worst {max(sizes):.1%}, "
+                f"{sum(size > 0.25 for size in sizes)} over 25%; bias {median(found):+.1%}."
+            )
+    if margins := errors.margins:
+        print(f"{len(margins)} memory predictions: {min(margins):+.1%} to {max(margins):+.1%}.")
+
+
+def _show_times(workload: str, rounds: list[dict[str, Outcome]], errors: Errors) -> None:
+    """Each figure is the median over the rounds."""
+    ratios = []
+    for name in (name for name in PLANS if rounds and all(name in each for each in rounds)):
+        runs = [each[name] for each in rounds]
+        error = median(run.error for run in runs)
+        ratios.append(median(each[name].seconds / each["search"].seconds for each in rounds))
+        print(
+            f"{workload:10} {name:11} {median(run.seconds for run in runs):7.3f} s "
+            f"{median(run.plan.predicted.step_seconds for run in runs):7.3f} s {error:+7.1%} "
+            f"{ratios[-1]:9.2f}×   {' '.join(f'{run.error:+.0%}' for run in runs)}"
+        )
+        # A plan with several names counts once.
+        if own := [run.error for run in runs if run.name == name]:
+            errors.runs.extend(own)
+            errors.pairs.append(error)
+    if ratios:
+        print(f"{'':10} the search is {1 / min(ratios) - 1:.1%} over the fastest")
+
+
+def _show_memory(workload: str, folder: Path, errors: Errors) -> None:
+    if not (weighed := outcomes(folder / "memory" / workload)):
+        return
+    margins = {each.name: each.margin for each in weighed.values()}
+    errors.margins.extend(margins.values())
+    print(f"{workload:10} memory: {', '.join(f'{n} {m:+.1%}' for n, m in margins.items())}")
+    limit = weighed["search"].memory_gb * LIMIT_SHARE
+    tight = outcomes(folder / "limited" / workload).get("search")
+    result = f"it peaks at {tight.memory_gb:.4f}" if tight else "no plan fits"
+    print(f"{'':10} under a limit of {limit:.4f} GB {result}")

@@ -1,0 +1,109 @@
+"""The jobs and the plans that `planner_accuracy` runs."""
+
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from random import Random
+from typing import Any
+
+from conf.compose import compose
+from search.plan.graph import Graph, Kind
+from toolkit.inputs import Checked, check_inputs
+from toolkit.models import SHAPES, TINY
+
+
+def _model(kind: str, *sizes: int, **more: Any) -> dict[str, Any]:
+    names = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+    shape = dict(zip((*names, "num_key_value_heads", "vocab_size"), sizes, strict=True))
+    return {"model_type": kind, "max_position_embeddings": 4096, "eos_token_id": 2, **shape, **more}
+
+
+MODELS = {
+    "untied": _model("llama", 256, 768, 4, 8, 4, 4096),
+    # As in SmolLM2, tp=2 divides the 3 key-value heads unevenly.
+    "tied": _model("llama", 192, 512, 6, 6, 3, 8192, tie_word_embeddings=True),
+    # 6 of SmolLM2-135M's 30 layers.
+    "wide": _model("llama", 576, 1536, 6, 9, 3, 49152, tie_word_embeddings=True),
+    "windowed": _model("mistral", 128, 448, 8, 4, 2, 2000, sliding_window=64),
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    algorithm: str
+    model: str
+    # Prompt and response tokens. None takes pairs of very unequal lengths from a file.
+    lengths: tuple[int, int] | None
+    keys: str
+
+
+WORKLOADS = {
+    "ppo": Workload("ppo", "untied", (32, 24), "train.batch_size=12 train.minibatches=2"),
+    "dpo": Workload("dpo", "untied", (32, 48), "train.batch_size=8"),
+    "grpo": Workload(
+        "grpo", "tied", (48, 16), "train.batch_size=4 generation.samples_per_prompt=4"
+    ),
+    "remax": Workload("remax", "tied", (24, 20), "train.batch_size=8 generation.top_p=0.9"),
+    "grpo-wide": Workload(
+        "grpo", "wide", (128, 12), "train.batch_size=2 generation.samples_per_prompt=8"
+    ),
+    "dpo-ragged": Workload("dpo", "windowed", None, "train.batch_size=8"),
+    "sft-long": Workload("sft", "windowed", (256, 1280), "train.batch_size=2"),
+}
+# By the kind of call.
+BY_HAND: dict[str, dict[Kind, dict[str, int]]] = {
+    "one-device": {kind: {} for kind in Kind},
+    "dp": {kind: {"dp": 2} for kind in Kind},
+    "pp": {kind: {"pp": 2} for kind in Kind},
+    "mixed": {
+        Kind.GENERATE: {"dp": 2},
+        Kind.INFER: {"first_device": 1, "offload": True},
+        Kind.TRAIN: {"pp": 2, "recompute": True, "micro_batch_tokens": 160},
+    },
+}
+PLANS = ("search", "heuristic", "uniform", "split", *BY_HAND)
+
+
+def checked_job(name: str, folder: Path, keys: list[str]) -> Checked:
+    """`folder` takes its model, its data and its profile."""
+    workload = WORKLOADS[name]
+    model = shutil.copytree(SHAPES / TINY, folder / "models" / workload.model, dirs_exist_ok=True)
+    (model / "config.json").write_text(json.dumps(MODELS[workload.model]))
+    overrides = [
+        *f"algorithm={workload.algorithm} {workload.keys} search.learn=false".split(),
+        *(f"models.actor.path={model}", "models.actor.random_weights=true"),
+        *("checkpoint.final=false", f"cache_dir={folder / 'cache'}"),
+        *("cluster.devices_per_node=2", "cluster.threads=1"),
+        *(_synthetic(*workload.lengths) if workload.lengths else [f"data.path={_pairs(folder)}"]),
+    ]
+    return check_inputs(compose([*overrides, *keys]))
+
+
+def plan_key(name: str, graph: Graph, run: Path) -> str:
+    """The value of `plan=`. A plan by hand is written into the run's folder."""
+    if name not in BY_HAND:
+        return name
+    run.mkdir(parents=True, exist_ok=True)
+    calls = {call: BY_HAND[name][graph.calls[call].kind] for call in graph.placed}
+    (path := run / "given.json").write_text(json.dumps({"format": 1, "calls": calls}))
+    return str(path)
+
+
+def _synthetic(prompt: int, response: int) -> list[str]:
+    return [
+        *("data.path=synthetic", f"workload.prompt_tokens={prompt}"),
+        *(f"workload.response_tokens={response}", f"generation.max_new_tokens={response}"),
+        f"generation.min_new_tokens={response}",
+    ]
+
+
+def _pairs(folder: Path) -> Path:
+    random = Random(0)
+
+    def text() -> str:
+        return "".join(random.choices("abcdef", k=min(250, int(random.lognormvariate(4, 0.6)))))
+
+    rows = [{"prompt": text(), "chosen": text(), "rejected": text()} for _ in range(256)]
+    (path := folder / "pairs.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return path
