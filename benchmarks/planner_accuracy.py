@@ -16,7 +16,7 @@ from dataclasses import replace
 from pathlib import Path
 from random import Random
 
-from benchmarks.planner_outcomes import LIMIT_SHARE, outcomes, report
+from benchmarks.planner_outcomes import LIMIT_SHARE, is_same, outcomes, report
 from benchmarks.planner_workloads import PLANS, WORKLOADS, checked_job, plan_key
 from runtime.data.rows import Rows
 from runtime.folder import RunFolder
@@ -26,7 +26,7 @@ from slurm.once import run_once
 from toolkit import planning
 from toolkit.inputs import Checked
 
-_TIMED_STEPS, _WEIGHED_STEPS = 4, 2
+_TIMED_STEPS, _WEIGHED_STEPS, _UNEQUAL_STEPS = 4, 2, 12
 _RANKS = str(Path(__file__).with_name("planner_ranks.py"))
 
 
@@ -39,25 +39,25 @@ def time_runs(folder: Path, workloads: list[str], keys: list[str]) -> None:
 
 
 def memory_runs(folder: Path, workloads: list[str], keys: list[str]) -> None:
-    keys = [f"train.steps={_WEIGHED_STEPS}", "runtime.count_tensors=true", *keys]
     for name in workloads:
-        checked = checked_job(name, part := folder / "memory", keys)
+        steps = _WEIGHED_STEPS if WORKLOADS[name].lengths else _UNEQUAL_STEPS
+        own = [f"train.steps={steps}", "runtime.count_tensors=true", *keys]
+        checked = checked_job(name, part := folder / "memory", own)
         _run(checked, _prepare_plans(checked, part / name))
         limit = outcomes(part / name)["search"].memory_gb * LIMIT_SHARE
-        checked = checked_job(name, part, [*keys, f"cluster.device_memory_gb={limit}"])
+        checked = checked_job(name, part, [*own, f"cluster.device_memory_gb={limit}"])
         if _prepare(checked, run := folder / "limited" / name / "search", "search"):
             _run(checked, [run])
 
 
 def _prepare_plans(checked: Checked, folder: Path) -> list[Path]:
     """The runs to make. A plan that equals an earlier one is not run twice."""
-    runs, seen = [], []
+    runs: dict[Path, Plan] = {}
     for name in PLANS:
         plan = _prepare(checked, folder / name, plan_key(name, checked.graph, folder / name))
-        if plan and (plan.calls, plan.order) not in seen:
-            seen.append((plan.calls, plan.order))
-            runs.append(folder / name)
-    return runs
+        if plan and not any(is_same(plan, other) for other in runs.values()):
+            runs[folder / name] = plan
+    return list(runs)
 
 
 def _prepare(checked: Checked, run: Path, plan: str) -> Plan | None:

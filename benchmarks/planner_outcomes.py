@@ -38,6 +38,10 @@ class Errors:
     margins: list[float] = field(default_factory=list)
 
 
+def is_same(one: Plan, other: Plan) -> bool:
+    return (one.calls, one.order) == (other.calls, other.order)
+
+
 def outcomes(folder: Path) -> dict[str, Outcome]:
     """One workload's, by plan. A run's first step warms up, and does not count towards its time."""
     found: dict[str, Outcome] = {}
@@ -46,15 +50,12 @@ def outcomes(folder: Path) -> dict[str, Outcome]:
         if not run.plan.exists():
             continue
         plan = load_plan(run.plan)[0]
-        if steps := list(read_journal(run.metrics)):
+        steps = list(read_journal(run.metrics))
+        if same := [each for each in found.values() if is_same(each.plan, plan)]:
+            found[name] = same[0]
+        elif steps[1:]:
             seconds = median(step["step_seconds"] for step in steps[1:])
             found[name] = Outcome(name, plan, seconds, max(s["peak_memory_gb"] for s in steps))
-        else:
-            found[name] = next(
-                each
-                for each in found.values()
-                if (each.plan.calls, each.plan.order) == (plan.calls, plan.order)
-            )
     return found
 
 
@@ -64,7 +65,7 @@ def report(folders: list[Path]) -> None:
         print(f"\n{folder.name:22} measured predicted   error  vs search   each round's error")
         for workload in WORKLOADS:
             rounds = [outcomes(each) for each in sorted(folder.glob(f"time-*/{workload}"))]
-            _show_times(workload, rounds, errors)
+            _show_times(workload, [each for each in rounds if "search" in each], errors)
             _show_memory(workload, folder, errors)
     print()
     for name, found in (("pairs, over their rounds", errors.pairs), ("single runs", errors.runs)):
@@ -98,7 +99,7 @@ def _show_times(workload: str, rounds: list[dict[str, Outcome]], errors: Errors)
 
 
 def _show_memory(workload: str, folder: Path, errors: Errors) -> None:
-    if not (weighed := outcomes(folder / "memory" / workload)):
+    if "search" not in (weighed := outcomes(folder / "memory" / workload)):
         return
     margins = {each.name: each.margin for each in weighed.values()}
     errors.margins.extend(margins.values())

@@ -6,11 +6,19 @@ python -m benchmarks.planner_search [small] [restarts] [scale]
 import resource
 import sys
 import time
+from math import inf
+from random import Random
+from statistics import median
 
 from benchmarks.planner_problems import optimum, problem_of
 from search.advice import changed
 from search.estimate.problem import Problem
+from search.estimate.sketch import Sketch
+from search.judge import Judge
+from search.mcmc import TEMPERATURES, temper
+from search.plan.placement import Layout
 from search.planner import Planner
+from search.space import first_devices, moved
 
 LARGE = (
     "cluster=h100 models.actor.path=real-70b models.critic.path=real-7b "
@@ -68,17 +76,40 @@ def restarts() -> None:
     problem = problem_of(f"{LARGE} cluster.nodes=16 train.batch_size=4096")
     runs = [_run(changed(problem, "search", seconds=_ALLOWED_SECONDS), n) for n in range(_SEEDS)]
     print("with 10 CPU-seconds:", ", ".join(f"{step:.2f} s in {spent:.1f}" for step, spent in runs))
-    patient, ends = Planner(changed(problem, "search", early_stop=False, seconds=1e9)), []
-    for restart in range(_RESTARTS):
-        ends.append(patient.search(_SEEDS + restart).best.step_seconds)
-        print(f"restart {restart + 1}: {ends[-1]:.2f} s")
-    print(
-        f"70B + 7B on 128 GPUs: {_RESTARTS} restarts with no early stop end at {min(ends):.2f} to "
-        f"{max(ends):.2f} s a step, in {patient.cpu_seconds / _RESTARTS:.0f} CPU-seconds each. "
-        f"The lower bound is {patient.lower_bound:.2f} s."
-    )
+    patient = Planner(changed(problem, "search", early_stop=False, seconds=1e9))
+    best = inf
+    for name, restart in (("the whole search", _whole), ("chains from random plans", _chains)):
+        started = time.process_time()
+        ends = [restart(patient, _SEEDS + number) for number in range(_RESTARTS)]
+        best = min(best, *ends)
+        print(
+            f"{_RESTARTS} restarts of {name}, with no early stop: {min(ends):.2f} to "
+            f"{max(ends):.2f} s a step, median {median(ends):.2f}, in "
+            f"{(time.process_time() - started) / _RESTARTS:.0f} CPU-seconds each",
+            flush=True,
+        )
+    print(f"The lower bound is {patient.lower_bound:.2f} s.")
     for seed, (step, spent) in enumerate(runs):
-        print(f"seed {seed}: {step / min(ends) - 1:.2%} over their best in {spent:.1f} CPU-seconds")
+        print(f"seed {seed}: {step / best - 1:.2%} over their best in {spent:.1f} CPU-seconds")
+
+
+def _whole(planner: Planner, seed: int) -> float:
+    return planner.search(seed).best.step_seconds
+
+
+def _chains(planner: Planner, seed: int) -> float:
+    """Restarts of the whole search share their survey, and so could share a blind spot."""
+    space, random = planner.space, Random(seed)
+
+    def anywhere(by_size: dict[int, list[Layout]]) -> Layout:
+        size = random.choice(list(by_size))
+        return moved(by_size[size][0], random.choice(first_devices(space.problem, size)))
+
+    graph = space.problem.graph
+    starts = [Sketch.plain(graph, list(map(anywhere, space.layouts))) for _ in TEMPERATURES]
+    judge = Judge(planner.estimator, planner.estimator.estimate(starts[0]), lambda: False)
+    temper(space, judge, starts, planner.effort(), random)
+    return judge.best.step_seconds if judge.best.fits else inf
 
 
 def scale() -> None:

@@ -12,6 +12,8 @@ from conf.keys import build, key, section
 from conf.planning_keys import Search, Workload
 from conf.training_keys import Checkpoint, Eval, Generation, Models, Runtime, Train, Watchdog
 
+ELEMENT_BYTES = {"float32": 4, "bfloat16": 2}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
@@ -55,7 +57,7 @@ class Config:
 
     @property
     def element_bytes(self) -> int:
-        return 4 if self.dtype == "float32" else 2
+        return ELEMENT_BYTES[self.dtype]
 
     def save(self, path: Path) -> None:
         write_document(path, asdict(self))

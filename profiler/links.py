@@ -60,7 +60,8 @@ def _link(network: Network, groups: list[range], watch: Stopwatch, largest: int)
     if network.device.place.type == "cpu":
         handover = watch.measure({0: _handover(network, groups)}, passes=7)["handover"][0]
         waking = max(0.0, handover - curves["send"].values[0])
-        for name in ("send", "reduce_scatter"):  # These come between computations.
+        # These come between computations. An all-reduce is timed within its layer.
+        for name in ("send", "reduce_scatter", "all_gather"):
             curves[name] = Curve(curves[name].sizes, tuple(v + waking for v in curves[name].values))
     return costs.Link(
         ranks=len(groups[0]),

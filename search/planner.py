@@ -77,7 +77,7 @@ class Planner:
         judge = Judge(self.estimator, starts[0], lambda: self._spent(1.0))
         # Where some call fits nowhere even by itself, there is nothing to look for.
         if self.lower_bound < inf:
-            space, effort = self.space, self._effort()
+            space, effort = self.space, self.effort()
             random = Random(self.problem.config.seed if seed is None else seed)
             surveyed = survey(space, random, effort.proposals // _PROPOSALS_PER_ENTRANT)
             entrants = [each for least, each in surveyed if not judge.has_reached(least)]
@@ -86,7 +86,7 @@ class Planner:
         best = min(starts[0], judge.best, key=baselines.rank)
         return Found(best=best, proposals=judge.proposals, timed_out=judge.timed_out)
 
-    def _effort(self) -> Effort:
+    def effort(self) -> Effort:
         settings, calls = self.problem.config.search, len(self.problem.graph.placed)
         patience = int(40 * calls**1.5 * (3 + log2(self.problem.devices)))
         proposals = settings.proposals or 4 * patience

@@ -22,7 +22,7 @@ from toolkit.choice import Choice
 from toolkit.inputs import check_data_for_planning, with_defaults
 from toolkit.models import find_shapes
 from toolkit.plan_view import duration, show, show_sizes, title
-from toolkit.timeline import predicted_spans, save_picture
+from toolkit.timeline import predicted_spans, save_picture, with_neighbours
 
 
 def advise(config: Config, plan_file: Path | None, picture: Path | None) -> None:
@@ -33,9 +33,10 @@ def advise(config: Config, plan_file: Path | None, picture: Path | None) -> None
         except OSError as error:
             raise InputError(f"{plan_file} cannot be written: {error.strerror}.") from None
     if picture:
-        step = duration(choice.plan.predicted.step_seconds)
-        pace = f"One step is shown; a new one starts every {step}"
-        spans = predicted_spans(choice.problem.graph, choice.plan)
+        step = choice.plan.predicted.step_seconds
+        spans = with_neighbours(predicted_spans(choice.problem.graph, choice.plan), step)
+        pace = f"A step starts every {duration(step)}"
+        pace += "; the steps before and after are faint" * any(span.faint for span in spans)
         save_picture(spans, f"{title(choice)}\n{pace}", picture)
     if config.json:
         print(json.dumps(choice.summary()))

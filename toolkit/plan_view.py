@@ -14,7 +14,7 @@ from search.estimate.problem import GB
 from search.plan.graph import Kind
 from search.plan.schedule import Verb
 from toolkit.choice import Choice
-from toolkit.timeline import Span, call_colors, predicted_spans
+from toolkit.timeline import Span, call_colors, predicted_spans, with_neighbours
 
 _TIMELINE_WIDTH = 56
 _SOURCES = {
@@ -30,7 +30,9 @@ def show(choice: Choice, console: Console | None = None) -> None:
     letters = dict(zip(call_colors(spans), ascii_uppercase, strict=False))
     console.print(Text(title(choice), "bold"), soft_wrap=True)
     console.print(_calls(choice, letters))
-    console.print(_timeline(choice, spans, letters))
+    console.print(
+        _timeline(choice, with_neighbours(spans, choice.plan.predicted.step_seconds), letters)
+    )
     for line in [*_verdict(choice), *(f"Note: {note}" for note in choice.notes)]:
         console.print(Text(line), soft_wrap=True)
 
@@ -119,7 +121,8 @@ def _timeline(choice: Choice, spans: Sequence[Span], letters: dict[str, str]) ->
         for moment in moments:
             now = next((s for s in own if s.start <= moment < s.start + s.seconds), None)
             if now and now.verb == Verb.CALL:
-                row.append(letters.get(now.name, "#"), colors[now.name])
+                letter = letters.get(now.name, "#")
+                row.append(letter.lower() if now.faint else letter, colors[now.name])
             else:
                 row.append("~" if now else ".", "dim")
         peak = max(predicted.peak_memory_gb[device] for device in devices)
@@ -136,7 +139,7 @@ def _verdict(choice: Choice) -> list[str]:
     ]
     parts = ", ".join(f"{name} {gigabytes(size)}" for name, size in peak.parts.items())
     length = max(start + predicted.seconds[name] for name, start in predicted.starts.items())
-    overlap = "Steps overlap: the next one starts before this timeline ends."
+    overlap = "Steps overlap: small letters are calls of the step before or after."
     return [
         *([overlap] if length > 1.02 * step else []),
         f"A step takes {duration(step)}; no plan can beat {duration(choice.lower_bound_seconds)}. "

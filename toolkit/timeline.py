@@ -3,8 +3,8 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import cycle, groupby
+from dataclasses import dataclass, replace
+from itertools import cycle, groupby, product
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -29,6 +29,8 @@ class Span:
     devices: tuple[int, ...]
     start: float
     seconds: float
+    # It belongs to the step before or after.
+    faint: bool = False
 
 
 def predicted_spans(graph: Graph, plan: Plan) -> list[Span]:
@@ -38,6 +40,17 @@ def predicted_spans(graph: Graph, plan: Plan) -> list[Span]:
         for action in compile_schedule(graph, plan)
         if action.name in starts
     ]
+
+
+def with_neighbours(spans: Sequence[Span], step_seconds: float) -> list[Span]:
+    """Adds what the steps before and after do in the same stretch of time."""
+    begin, end = min(s.start for s in spans), max(s.start + s.seconds for s in spans)
+    others = []
+    for span, shift in product(spans, (-step_seconds, step_seconds)):
+        start = max(begin, span.start + shift)
+        if (seconds := min(end, span.start + shift + span.seconds) - start) > 1e-9 * end:
+            others.append(replace(span, start=start, seconds=seconds, faint=True))
+    return [*spans, *others]
 
 
 def traced_spans(trace: Path, step: int | None = None) -> list[Span]:
@@ -77,15 +90,15 @@ def draw_timeline(
     colors = colors or call_colors(spans)
     devices = 1 + max((device for span in spans for device in span.devices), default=0)
     host_height = max(0.5, devices / 12)
-    bars: dict[str, list[tuple[float, float, float, float]]] = defaultdict(list)
+    bars: dict[tuple[str, float], list[tuple[float, float, float, float]]] = defaultdict(list)
     for span in spans:
         moves = span.verb != Verb.CALL
         color = _MOVING if moves else colors.get(span.name, _ON_HOST)
         rows = _runs(span.devices) if span.devices else [(devices, host_height)]
-        bars[color] += [(top + size / 2, span.seconds, size, span.start) for top, size in rows]
-    for color in sorted(bars, key=lambda each: each == _MOVING):
-        middles, seconds, heights, starts = zip(*bars[color], strict=True)
-        alpha = 0.6 if color == _MOVING else 1
+        look = color, (0.6 if moves else 1) * (0.3 if span.faint else 1)
+        bars[look] += [(top + size / 2, span.seconds, size, span.start) for top, size in rows]
+    for color, alpha in sorted(bars, key=lambda look: look[0] == _MOVING):
+        middles, seconds, heights, starts = zip(*bars[color, alpha], strict=True)
         axes.barh(middles, seconds, heights, starts, color=color, alpha=alpha, linewidth=0)
     ticks = range(0, devices, 1 << max(0, (devices - 1).bit_length() - 3))
     axes.set_yticks(
@@ -94,8 +107,9 @@ def draw_timeline(
     axes.set(ylim=(devices + host_height, 0), xlabel="seconds", ylabel="device")
     axes.spines[["top", "right"]].set_visible(False)
     entries = {**colors, "moving weights": _MOVING, "on the host": _ON_HOST}
+    entries = {name: c for name, c in entries.items() if any(c == color for color, _ in bars)}
     # A user's algorithm names its calls, and matplotlib reads dollar signs as maths.
-    handles = [Patch(color=c, label=n.replace("$", r"\$")) for n, c in entries.items() if c in bars]
+    handles = [Patch(color=c, label=n.replace("$", r"\$")) for n, c in entries.items()]
     axes.legend(handles=handles, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
 
 

@@ -81,7 +81,7 @@ class Master:
 
     def _evaluate(self) -> Generator[None, None, None]:
         config, figures = self._run.config, Figures()
-        rows = range(len(self._run.eval_rows))[: config.eval.max_rows]
+        rows = range(len(self._run.eval_rows))
         for number, start in enumerate(rows[:: config.train.batch_size], 1):
             if self.stopping:
                 return

@@ -10,6 +10,10 @@ from runtime.data.writer import Tokenized
 class TooLongError(RowError):
     """A row that `data.too_long` may drop."""
 
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(f"{cause}. {remedy} data.too_long=drop or truncate.")
+        self.cause = cause
+
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
@@ -53,14 +57,14 @@ class Limits:
     def _check_prompt(self, length: int) -> None:
         if length > self.prompt:
             raise TooLongError(
-                f"the prompt has {length:,} tokens, over data.max_prompt_tokens={self.prompt}. "
-                "Raise the limit, or set data.too_long=drop or truncate."
+                f"the prompt has {length:,} tokens, over data.max_prompt_tokens={self.prompt}",
+                "Raise the limit, or set",
             )
         if self.new_tokens and length > self.prompt_room:
             raise TooLongError(
                 f"the prompt has {length:,} tokens. With generation.max_new_tokens="
-                f"{self.new_tokens}, that is over the model's {self.positions:,} positions. "
-                "Generate fewer, or set data.too_long=drop or truncate."
+                f"{self.new_tokens}, that is over the model's {self.positions:,} positions",
+                "Generate fewer, or set",
             )
 
     def _check_response(self, prompt: int, length: int) -> None:
@@ -68,11 +72,12 @@ class Limits:
             raise RowError("the answer has no tokens, and the model has no end token.")
         if self.response and length > self.response:
             raise TooLongError(
-                f"the answer has {length:,} tokens, over data.max_response_tokens="
-                f"{self.response}. Raise the limit, or set data.too_long=drop or truncate."
+                f"the answer has {length:,} tokens, over data.max_response_tokens={self.response}",
+                "Raise the limit, or set",
             )
         if prompt + length > self.positions:
             raise TooLongError(
                 f"the prompt has {prompt:,} tokens and the answer {length:,}, over the model's "
-                f"{self.positions:,} positions. Set data.too_long=drop or truncate."
+                f"{self.positions:,} positions",
+                "Set",
             )

@@ -133,11 +133,12 @@ class _Preparation:
         kept: Tokenized | None = tokens
         try:
             limits.check(tokens)
-        except TooLongError:
+        except TooLongError as error:
             if policy == "error":
                 raise
             kept = limits.truncate(tokens, self._recipe.tokenizer) if policy == "truncate" else None
-            self._note(f"were too long and {'truncated' if kept else 'dropped'}", place)
+            fate = "truncated" if kept else "dropped"
+            self._note(f"were too long and {fate}", f"{place}: {error.cause}")
         responses = kept.responses if kept else ()
         if any(len(each) == 1 and each[0] in self._recipe.end_tokens for each in responses):
             self._note("have an empty answer", place)

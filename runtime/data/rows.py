@@ -68,6 +68,13 @@ class Rows:
         """True for the tokens to learn: those of the assistant's turns."""
         return self._mask[self._span(row, 1 + j)].astype(bool)
 
+    def by_step(self, steps: int, batch_size: int, seed: int, shuffle: bool) -> np.ndarray:
+        """`rows_for_step`, for all of a run's steps."""
+        count, taken = len(self), steps * batch_size
+        epochs = range(-(-taken // count))
+        orders = [_order(count, seed, epoch) if shuffle else np.arange(count) for epoch in epochs]
+        return np.concatenate(orders)[:taken].reshape(steps, batch_size)
+
     def record(self, row: int) -> Record:
         start = self._record_ends[row - 1] if row else 0
         return Record(*json.loads(self._records[start : self._record_ends[row]].tobytes()))

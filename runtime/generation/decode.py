@@ -10,6 +10,7 @@ from runtime.generation.cache import Cache, bundle
 from runtime.generation.graphs import Graphs
 from runtime.generation.pages import SCRATCH_PAGE, Answer
 from runtime.generation.sampler import Sampling, draw
+from runtime.model.attention import uses_flash
 from runtime.model.stage import Stage
 from runtime.network import Transfer
 
@@ -28,8 +29,9 @@ class Wave:
             table[row, : len(answer.pages)] = answer.pages[:width]
             last_tokens[row] = (answer.tokens or answer.prompt)[-1]
         self.counters, self.table = stage.device.tensor(counters), stage.device.tensor(table)
-        # A graph needs shapes that do not depend on what the sequences share.
-        self.bundles = self.table if stage.device.captures else stage.device.tensor(bundle(table))
+        # A graph needs shapes that do not depend on what sequences share; flash gathers nothing.
+        plain = stage.device.captures or uses_flash(stage.shape, stage.device)
+        self.bundles = self.table if plain else stage.device.tensor(bundle(table))
         # The input of this stage's next step: tokens on the first, activations on the others.
         self.entering = stage.device.tensor(last_tokens)
         # On the last stage, by step.

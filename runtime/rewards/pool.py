@@ -110,9 +110,7 @@ class RewardPool:
     def _describe(self, function: int, error: CallError, samples: list[Sample]) -> str:
         sample = samples[0]
         which = "an answer" if len(samples) == 1 else f"{len(samples)} answers together, the first"
-        advice = (
-            "reward.on_error=skip leaves such samples out; reward.timeout_seconds is the limit."
-        )
+        advice = "reward.on_error=skip leaves such samples out."
         return (
             f"The reward function {self._specs[function]} failed on {which} to {sample['place']}: "
             f"{error}\n  prompt: {_excerpt(sample['prompt'])}\n"

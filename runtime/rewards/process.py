@@ -100,7 +100,7 @@ class Worker:
         try:
             if not self._connection.poll(seconds):
                 self._kill()
-                raise CallError(f"it timed out: no result within the limit of {seconds:g} s.")
+                raise CallError(f"it timed out after {seconds:g} s (reward.timeout_seconds).")
             reply = json.loads(self._connection.recv_bytes())
         except (EOFError, OSError):
             self._kill()

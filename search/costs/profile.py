@@ -5,6 +5,7 @@ from pathlib import Path
 
 from conf.errors import InputError
 from conf.files import read_document, write_document
+from conf.schema import ELEMENT_BYTES
 from search.costs.curve import Curve
 from search.costs.network import Network
 from search.costs.records import from_plain
@@ -122,7 +123,7 @@ class Profile:
     layers: dict[str, tuple[LayerCosts, ...]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if self.device not in SIZES or self.dtype not in ("float32", "bfloat16"):
+        if self.device not in SIZES or self.dtype not in ELEMENT_BYTES:
             raise ValueError("device must be cpu or cuda, and dtype float32 or bfloat16")
         if min(self.network.within.ranks, self.network.across.ranks) < 2:
             raise ValueError("a link joins at least 2 ranks")
@@ -131,7 +132,7 @@ class Profile:
 
     @property
     def element_bytes(self) -> int:
-        return 4 if self.dtype == "float32" else 2
+        return ELEMENT_BYTES[self.dtype]
 
     def save(self, path: Path) -> None:
         write_document(path, asdict(self))

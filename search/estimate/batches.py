@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from search.costs.curve import Numbers
+from search.estimate.ceilings import Ceilings
 from search.estimate.lengths import Lengths
 
 _LADDER = np.unique(np.concatenate([2 ** np.arange(21), 3 * 2 ** np.arange(19), [5, 7, 10]]))
@@ -22,6 +23,7 @@ class MicroBatches:
     """One replica's micro-batches, under each of several limits."""
 
     of: "Samples"
+    limit: Numbers
     count: Numbers
     # Means over the micro-batches.
     rows: Numbers
@@ -44,6 +46,16 @@ class MicroBatches:
         """Whether several answers attend to one prompt."""
         return self.samples > self.rows * (1 + 1e-9)
 
+    def most_in_flight(self, stages: int) -> np.ndarray:
+        """By limit and stage: what a training pipeline holds, in micro-batches of `most_tokens`."""
+        samples, most = self.of, self.most_tokens[:, None]
+        sizes = most * (np.arange(stages) < self.most_count[:, None])
+        if samples.together < samples.per_row:  # A row may be cut, and its prompt repeated.
+            return (sizes.cumsum(axis=1) / most)[:, ::-1]
+        alone = np.maximum(self.limit[:, None], samples.ceilings.longest_rows(stages))
+        held = np.minimum(np.minimum(sizes, alone).cumsum(axis=1), samples.ceilings.tokens)
+        return (held / most)[:, ::-1]
+
     def stalls(self, stages: int) -> Numbers:
         """What a pipeline loses, in mean micro-batches, because long samples hold up the rest."""
         if stages == 1 or not self.of.varies:
@@ -65,6 +77,8 @@ class Samples:
     responses: Lengths
     # How much longer these are than average ones: the fullest replica gets the longest sample.
     stretch: float = 1.0
+    # Of a training call, they hold for each minibatch.
+    ceilings: Ceilings = Ceilings()
 
     @property
     def units(self) -> int:
@@ -82,7 +96,7 @@ class Samples:
         prompts, responses = self.prompts, self.responses
         deviation = np.sqrt(prompts.variance + self.together * responses.variance)
         likely = self.tokens(self.together) + 0.55 * np.log2(count) * deviation
-        return np.minimum(likely, prompts.most + self.together * responses.most)
+        return np.minimum(likely, self._most_in_unit)
 
     def part(self, parts: int) -> "Samples":
         """The largest of so many runs."""
@@ -90,7 +104,7 @@ class Samples:
 
     def replica(self, dp: int) -> "Samples":
         """The share of the replica that has the most tokens."""
-        share = self.part(dp)
+        share = replace(self.part(dp), ceilings=self.ceilings.shared_by(dp))
         if dp == 1 or self.prompts.variance + self.responses.variance == 0:
             return share
         mean = self.tokens(self.together)
@@ -132,9 +146,12 @@ class Samples:
         most_responses = most_tokens - self.prompts.least
         most_samples = self.count if self.varies else largest
         most_responses = np.minimum(most_responses, most_samples * self.responses.most)
-        gathered = np.minimum(most_samples * self.prompts.most, self.per_row * most_tokens)
+        most_responses = np.minimum(most_responses, self.ceilings.response_tokens)
+        gathered = self.per_row * np.minimum(most_tokens, self.ceilings.prompt_tokens)
+        gathered = np.minimum(gathered, most_samples * self.prompts.most)
         return MicroBatches(
             of=self,
+            limit=limit,
             count=count,
             rows=rows,
             samples=samples,
@@ -152,17 +169,22 @@ class Samples:
     def varies(self) -> bool:
         return self.prompts.varies or self.responses.varies
 
+    @property
+    def most_in_sequence(self) -> float:
+        return min(self.prompts.most + self.responses.most, self.ceilings.sequence)
+
+    @property
+    def _most_in_unit(self) -> float:
+        return min(self.prompts.most + self.together * self.responses.most, self.ceilings.unit)
+
+    def _most_in(self, count: Numbers) -> Numbers:
+        tokens = np.ceil(self.rows(count)) * self.prompts.most + count * self.responses.most
+        return np.minimum(tokens, self.ceilings.tokens)
+
     def _most_count(self, limit: np.ndarray) -> np.ndarray:
-        longest = self.prompts.most + self.together * self.responses.most
-        rows = np.ceil(self.rows(self.count))
-        everything = rows * self.prompts.most + self.count * self.responses.most
-        return np.where(
-            everything <= limit, 1, np.ceil(self.units / np.maximum(1, limit // longest))
-        )
+        parted = np.ceil(self.units / np.maximum(1, limit // self._most_in_unit))
+        return np.where(self._most_in(self.count) <= limit, 1, parted)
 
     def _most_tokens(self, limit: np.ndarray, largest: np.ndarray) -> np.ndarray:
-        count = self.count if self.varies else largest
-        rows = np.ceil(self.rows(count))
-        everything = rows * self.prompts.most + count * self.responses.most
-        alone = self.prompts.most + self.together * self.responses.most
-        return np.minimum(everything, np.maximum(limit, alone))
+        everything = self._most_in(self.count if self.varies else largest)
+        return np.minimum(everything, np.maximum(limit, self._most_in_unit))

@@ -24,7 +24,7 @@ _OPTIONS = {
 _TOKEN_SECONDS = 1e-7
 _TEXT_SECONDS = 1e-4
 # For the small tensors that are not counted one by one.
-_MEMORY_MARGIN = 1.03
+_MEMORY_MARGIN, _SMALL_BYTES = 1.05, 32e3
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,7 +88,9 @@ class Prices:
         options = _OPTIONS[call.kind](stages, problem.samples(call), pinned)
         seconds = options.seconds + self._fetch_seconds(call, stages)
         seconds *= problem.lessons.factors.get(call.name, 1.0)
-        options = replace(options, seconds=seconds, work=options.work * _MEMORY_MARGIN)
+        options = replace(
+            options, seconds=seconds, work=options.work * _MEMORY_MARGIN + _SMALL_BYTES
+        )
         fits = (options.work <= self._holdings.room_alone(call, layout)).all(axis=1)
         floor = float(options.seconds[fits].min()) if fits.any() else inf
         return CallPrice(options.worthwhile(), floor)

@@ -14,7 +14,9 @@ _MOMENTS = (np.arange(12) + 0.5) / 12
 # Gathering a page, in units of one more sequence that attends to it.
 _READ_COST, _MOST_BUNDLED = 8, 8
 # What the sampler holds for each logit beyond plain sampling.
-_COPY_BYTES, _TOP_K_BYTES, _TOP_P_BYTES = 4, 9, 48
+_COPY_BYTES, _TOP_K_BYTES, _TOP_P_BYTES = 4, 9, 46
+# And for each sequence, top-p's histograms and their running sums.
+_HISTOGRAM_BYTES = 3 * 8 * 4096
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -112,10 +114,11 @@ def _step_bytes(stages: Stages, own: Samples, wave: np.ndarray) -> np.ndarray:
         mask = 16 + stages.element_bytes * stages.widths.queries / stages.widths.keys
         block += (own.prompts.most + answer) * stages.cached_bytes + masked * mask
     logit = _COPY_BYTES * (bool(sampling.min_new_tokens) + (sampling.temperature != 1))
-    logit += _TOP_K_BYTES * bool(sampling.top_k) + _TOP_P_BYTES * (sampling.top_p < 1)
-    sample = (
-        costs.sample_bytes + logit * stages.widths.vocab + stages.layout.pp * stages.token_bytes
-    )
+    sample = costs.sample_bytes + stages.layout.pp * stages.token_bytes
+    if not stages.call.greedy:
+        logit += _TOP_K_BYTES * bool(sampling.top_k) + _TOP_P_BYTES * (sampling.top_p < 1)
+        sample += _HISTOGRAM_BYTES * (sampling.top_p < 1)
+    sample += logit * stages.widths.vocab
     work = stages.on_last(wave * block, wave * sample)
     # Captured graphs keep their own pool beside what the first, uncaptured step takes.
     captures = stages.profile.device == "cuda" and stages.profile.techniques.graph_capture

@@ -129,10 +129,12 @@ def _training_memory(stages: Stages, batches: MicroBatches, recompute: np.ndarra
     # Without sequence parallelism, tp does not divide the saved inputs.
     saved = np.outer(np.where(recompute, hidden / stages.sequence_parts, kept), stages.layers)
     saved += (hidden + stages.context_bytes(batches))[:, None]
-    saved *= np.minimum(batches.most_count[:, None], np.arange(layout.pp, 0, -1))
+    saved *= batches.most_in_flight(layout.pp)
 
-    by_block, by_head, afterwards = _temporaries(stages)
+    by_block, by_head, reducing, afterwards = _temporaries(stages)
     block = tokens * costs.backward_bytes + attention + recompute * kept + by_block
+    # Reducing starts once the top block has let go of what it kept.
+    block += np.maximum(0, reducing - np.where(recompute | batches.of.varies, 0, kept))
     head = _head_bytes(stages, batches, costs.head_train_bytes) + by_head
     exchanged = hidden[:, None] * (1 if layout.pp == 1 else 3)
     passes = saved + exchanged + stages.on_last(block, head)
@@ -142,8 +144,10 @@ def _training_memory(stages: Stages, batches: MicroBatches, recompute: np.ndarra
     return gradients + np.maximum(passes, afterwards + exchanged)
 
 
-def _temporaries(stages: Stages) -> tuple[float, float, float]:
-    """Bytes that do not grow with tokens: in a block's backward pass, the head's, and after."""
+def _temporaries(stages: Stages) -> tuple[float, float, float, float]:
+    """Bytes that do not grow with tokens: in the backward pass of a block, in that of the head,
+    for reducing gradients meanwhile, and after the pass.
+    """
     layout, shape, own, size = stages.layout, stages.shape, stages.widths, stages.element_bytes
     table = own.vocab * shape.hidden
     # A weight's gradient is added in place only in fp32, and not by megatron's layers.
@@ -153,13 +157,15 @@ def _temporaries(stages: Stages) -> tuple[float, float, float]:
     if layout.tp > shape.kv_heads:
         by_block += _shared_key_bytes(stages)
     afterwards = 4.0 * table / layout.dp if shape.tied and layout.pp > 1 else 0.0
+    reducing = 0.0
     if stages.profile.device == "cpu":
         # Gloo receives the others' parts of two buckets before it adds them.
         share = 4 * (layout.dp - 1) / layout.dp
         head = 0 if shape.scores or shape.tied else table
-        by_block += share * (own.block_elements + max(own.block_elements, head))
+        reducing = share * (own.block_elements + max(own.block_elements, head))
         afterwards = max(afterwards, share * (table + own.block_elements))
-    return by_block, by_head, afterwards + by_block * (layout.tp > shape.kv_heads)
+    afterwards += (by_block + reducing) * (layout.tp > shape.kv_heads)
+    return by_block, by_head, reducing, afterwards
 
 
 def _shared_key_bytes(stages: Stages) -> int:

@@ -1,6 +1,6 @@
 """Everything that the cost of a plan depends on."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Protocol
 
@@ -10,12 +10,15 @@ from conf.schema import Config
 from search.costs.profile import LayerCosts, Profile
 from search.costs.roofline import layer_costs
 from search.estimate.batches import Samples
+from search.estimate.ceilings import Ceilings
 from search.estimate.lengths import Lengths
-from search.plan.graph import RESPONSES_PER_ROW, Call, Graph
+from search.plan.graph import RESPONSES_PER_ROW, Call, Graph, Kind
 from search.plan.shape import Shape
 from search.plan.sizes import SIZES, Sizes
 
 GB = 1e9
+# A run that takes more rows than this is priced by the whole data set.
+_MOST_ROWS_FOLLOWED = 1_000_000
 
 
 class DataLengths(Protocol):
@@ -24,6 +27,8 @@ class DataLengths(Protocol):
 
     @property
     def response_lengths(self) -> np.ndarray: ...
+
+    def by_step(self, steps: int, batch_size: int, seed: int, shuffle: bool) -> np.ndarray: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +51,7 @@ class Problem:
     data: DataLengths | None = None
     lessons: Lessons = Lessons()
     _costs: dict[tuple[str, int], LayerCosts] = field(default_factory=dict, init=False)
+    _samples: dict[str, Samples] = field(default_factory=dict, init=False)
 
     @cached_property
     def devices(self) -> int:
@@ -75,7 +81,7 @@ class Problem:
         if given := self.config.workload.prompt_tokens:
             return Lengths.fixed(given)
         if self.data is not None:
-            return Lengths.of(np.asarray(self.data.prompt_lengths))
+            return Lengths.of(self._taken(self.data.prompt_lengths))
         return Lengths.fixed(self.config.data.max_prompt_tokens)
 
     @cached_property
@@ -98,20 +104,14 @@ class Problem:
         if self._given_responses:
             return self._given_responses
         if self.data is not None and RESPONSES_PER_ROW[self.graph.data]:
-            return Lengths.of(np.asarray(self.data.response_lengths).ravel())
+            return Lengths.of(self._taken(self.data.response_lengths))
         return Lengths.fixed(self.config.generation.max_new_tokens)
 
     def samples(self, call: Call) -> Samples:
         """A step's work for a call."""
-        rows, per_row = self.config.train.batch_size, call.samples_per_row
-        stored = RESPONSES_PER_ROW[self.graph.data] and not self._is_generated(call)
-        return Samples(
-            count=rows * per_row,
-            per_row=per_row if call.uses_prompt else 1,
-            together=per_row if self.graph.keeps_rows_whole(call) else 1,
-            prompts=self.prompts,
-            responses=self.stored if stored else self.generated,
-        )
+        if call.name not in self._samples:
+            self._samples[call.name] = self._samples_of(call)
+        return self._samples[call.name]
 
     def shape(self, call: Call) -> Shape:
         assert call.model
@@ -122,6 +122,46 @@ class Problem:
         if (call.model, tp) not in self._costs:
             self._costs[call.model, tp] = layer_costs(self.profile, self.shape(call), tp)
         return self._costs[call.model, tp]
+
+    def _samples_of(self, call: Call) -> Samples:
+        rows, per_row = self.config.train.batch_size, call.samples_per_row
+        stored = bool(RESPONSES_PER_ROW[self.graph.data]) and not self._is_generated(call)
+        samples = Samples(
+            count=rows * per_row,
+            per_row=per_row if call.uses_prompt else 1,
+            together=per_row if self.graph.keeps_rows_whole(call) else 1,
+            prompts=self.prompts,
+            responses=self.stored if stored else self.generated,
+        )
+        if call.kind not in (Kind.INFER, Kind.TRAIN) or samples.per_row != per_row:
+            return samples
+        return replace(samples, ceilings=self._ceilings(call, samples, stored=stored))
+
+    def _ceilings(self, call: Call, samples: Samples, *, stored: bool) -> Ceilings:
+        if self.data is None or self._rows_by_step is None or self.config.workload.prompt_tokens:
+            return Ceilings()
+        prompts = self._taken(self.data.prompt_lengths)
+        if stored and not self._given_responses:
+            responses = self._taken(self.data.response_lengths)
+        else:
+            responses = np.broadcast_to(samples.responses.most, (*prompts.shape, samples.per_row))
+        parts = self.config.train.minibatches if call.kind is Kind.TRAIN else 1
+        return Ceilings.of(prompts, responses, samples.together, parts)
+
+    def _taken(self, by_row: np.ndarray) -> np.ndarray:
+        return by_row if self._rows_by_step is None else by_row[self._rows_by_step]
+
+    @cached_property
+    def _rows_by_step(self) -> np.ndarray | None:
+        """Unknown with held-out data, whose batches go through the same calls."""
+        config, train = self.config, self.config.train
+        if (
+            not self.data
+            or config.eval.path
+            or train.steps * train.batch_size > _MOST_ROWS_FOLLOWED
+        ):
+            return None
+        return self.data.by_step(train.steps, train.batch_size, config.seed, config.data.shuffle)
 
     def _is_generated(self, call: Call) -> bool:
         writer = self.graph.calls.get(self.graph.writers.get(call.response, ""))

@@ -16,7 +16,7 @@ from search.plan.graph import Call
 from search.plan.placement import Layout
 
 # On a CPU, attention pads sequences of like length to one.
-_PADDING = 1.3
+_PADDING = 1.2
 _INDEX_BYTES = 64
 
 
@@ -96,7 +96,7 @@ class Stages:
         size += 8 * batches.most_gathered_tokens
         samples = batches.of
         if self.profile.device == "cpu" and (samples.per_row > 1 or self.shape.window):
-            longest = samples.prompts.most + samples.responses.most
+            longest = samples.most_in_sequence
             # Sequences of one length share their mask.
             queries = batches.most_tokens * _PADDING if samples.varies else longest
             size += queries * longest * self.element_bytes

@@ -85,8 +85,8 @@ class Graph:
         return self._home_calls[model]
 
     @cached_property
-    def _home_calls(self) -> dict[str | None, str]:
-        firsts = {self.calls[name].model: name for name in reversed(self.placed)}
+    def _home_calls(self) -> dict[str, str]:
+        firsts = {self.calls[name].model or "": name for name in reversed(self.placed)}
         return {**firsts, **self.trained}
 
     def keeps_rows_whole(self, call: Call) -> bool:

@@ -1,7 +1,11 @@
 """One real profile of a small model on two ranks, and what is planned from it."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from random import Random
@@ -142,6 +146,14 @@ def test_peak_memory_is_never_under_predicted_and_within_15_percent(
     assert fullest <= 1.15
 
 
+def test_top_p_over_many_sequences_stays_inside_the_prediction(ranks, keys, tmp_path):
+    keys = {**keys, "algorithm": "remax", "train.batch_size": 96, "generation.top_p": 0.8}
+    keys |= {"workload.prompt_tokens": 4, "workload.response_tokens": 3}
+    keys |= {"generation.max_new_tokens": 3}
+    _, each = peaks(ranks, tmp_path, keys, {"rest": at(), "actor_gen": at(1)})
+    assert 1 <= each[1] <= 1.15
+
+
 def test_unequal_lengths_stay_inside_the_prediction(ranks, keys, tmp_path):
     random = Random(0)
     rows = [
@@ -153,7 +165,7 @@ def test_unequal_lengths_stay_inside_the_prediction(ranks, keys, tmp_path):
     keys |= {"algorithm": "dpo", "data.path": data, "train.batch_size": 16}
     fullest, each = peaks(ranks, tmp_path / "run", keys, {"rest": at(dp=2, micro_batch_tokens=150)})
     assert min(each) >= 1
-    assert fullest <= 1.25
+    assert fullest <= 1.2
 
 
 def test_a_finished_run_corrects_the_next_plan_of_the_same_job(ranks, keys, tmp_path):
@@ -174,6 +186,20 @@ def test_a_finished_run_corrects_the_next_plan_of_the_same_job(ranks, keys, tmp_
     assert training() == pytest.approx(4 * before, rel=0.3)
     assert training(**{"search.learn": False}) == before
     assert training(**{"train.minibatches": 2}) == other_job
+
+
+def test_a_profile_that_was_measured_beside_other_load_says_so(tmp_path):
+    keys = ("algorithm=sft", "data.path=synthetic", "cluster.devices_per_node=1", "json=true")
+    keys += ("workload.prompt_tokens=8", "workload.response_tokens=8", f"cache_dir={tmp_path}")
+    with ExitStack() as stack:
+        cores = os.sched_getaffinity(0)
+        stack.callback(os.sched_setaffinity, 0, cores)
+        os.sched_setaffinity(0, {min(cores)})
+        rival = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
+        stack.callback(rival.kill)
+        notes = json.loads(toolkit("plan", *keys, "cluster.threads=1").stdout)["notes"]
+    [path] = (tmp_path / "profiles").iterdir()
+    assert any("Other processes took" in note and str(path) in note for note in notes)
 
 
 def test_a_folder_that_holds_no_run_teaches_nothing(tmp_path):

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from conf.errors import InputError
+from runtime.data.builtin import synthetic_rows
 from runtime.data.rows import Rows, rows_for_step
 from runtime.data.text import Text
 from tests.support.data import END, START, Workspace, chat, save_rows, save_tokenizer
@@ -147,7 +148,9 @@ def test_a_long_last_prompt_is_named_dropped_or_truncated(space, capsys):
         space.rows(LONG, **limit)
     for _ in ("fresh", "cached"):
         assert len(space.rows(LONG, data__too_long="drop", **limit)) == 2
-        assert "1 of 3 rows were too long and dropped" in capsys.readouterr().err
+        said = capsys.readouterr().err
+        assert "1 of 3 rows were too long and dropped" in said
+        assert "tokens, over" in said or "that is over" in said
     assert space.decode(space.rows(LONG, data__too_long="truncate", **limit).prompt(2)) == "<s>6789"
     with pytest.raises(InputError, match=r"no rows to use\. 1 of 1"):
         space.rows(LONG[2:], data__too_long="drop", **limit)
@@ -271,6 +274,13 @@ def test_every_epoch_uses_every_row_once(count, batch, seed, shuffle):
     for start in range(0, len(taken), count):
         epoch = taken[start : start + count]
         assert (sorted(epoch) if shuffle else epoch) == list(range(count))
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_the_planner_sees_the_rows_that_each_step_takes(tmp_path, shuffle):
+    rows = Rows(synthetic_rows(tmp_path, 7, [3], 10))
+    taken = [rows_for_step(7, 5, 3, step, shuffle) for step in range(1, 5)]
+    assert rows.by_step(4, 5, 3, shuffle).tolist() == taken
 
 
 def test_the_order_changes_with_the_epoch_and_the_seed():

@@ -12,7 +12,8 @@ from runtime.control.dispatch import Dispatcher, Task
 from runtime.control.post import Message
 from runtime.generation.pages import Answer, Pages
 from search.costs.parts import elements
-from search.estimate.batches import Samples
+from search.estimate.batches import Samples, ladder
+from search.estimate.ceilings import Ceilings
 from search.estimate.estimator import Estimator
 from search.estimate.holdings import Holdings
 from search.estimate.lengths import Lengths
@@ -148,6 +149,74 @@ def test_no_micro_batch_of_unequal_samples_is_larger_than_priced(rows, per_row, 
     )
     priced = samples.replica(dp).micro_batches(np.array([limit]))
     assert priced.most_tokens >= max(batching.tokens_of(each) for own in real for each in own)
+
+
+@given(
+    st.sampled_from([(1, 1), (2, 2), (4, 1)]),
+    st.tuples(*[st.integers(1, most) for most in (12, 3, 4, 4, 600)]),
+    st.integers(0, 1000),
+)
+def test_no_step_of_known_lengths_holds_more_than_its_ceilings(grouping, sizes, seed):
+    (per_row, together), (rows, parts, dp, stages, limit) = grouping, sizes
+    random = np.random.default_rng(seed)
+    prompts, responses = (
+        random.integers(1, 60, (3, rows)),
+        random.integers(1, 90, (3, rows, per_row)),
+    )
+    samples = Samples(
+        count=rows * per_row,
+        per_row=per_row,
+        together=together,
+        prompts=Lengths.of(prompts),
+        responses=Lengths.of(responses),
+        ceilings=Ceilings.of(prompts, responses, together, parts),
+    )
+    priced = samples.part(parts).replica(dp).micro_batches(np.array([limit]))
+    in_flight = priced.most_in_flight(stages)[0, 0] * priced.most_tokens
+    for asked, answered in zip(prompts, responses, strict=True):
+        lengths = np.repeat(asked, per_row), answered.ravel()
+        units = batching.make_units(
+            range(samples.count), *lengths, per_row, whole_rows=together > 1
+        )
+        for minibatch in batching.minibatches(units, parts):
+            for own in batching.balance(minibatch, dp):
+                real = sorted(map(batching.tokens_of, batching.micro_batches(own, limit)))
+                assert max(real, default=0) <= priced.most_tokens
+                assert sum(real[-stages:]) <= in_flight * (1 + 1e-9)
+
+
+def through_a_pipeline(seconds, stages):
+    """A stage keeps a micro-batch until the next stage takes it."""
+    free = [0.0] * (stages + 1)
+    for each in seconds:
+        now = free[0]
+        for stage in range(stages):
+            now = free[stage] = max(now + each, free[stage + 1])
+    return now
+
+
+@pytest.mark.parametrize(("rows", "per_row", "together"), [(8, 2, 2), (64, 1, 1), (16, 8, 1)])
+@pytest.mark.parametrize("stages", [2, 8])
+def test_a_pipeline_of_unequal_samples_takes_as_long_as_a_replay(rows, per_row, together, stages):
+    prompts, responses = Lengths.lognormal(200, 0.7), Lengths.lognormal(400, 0.7)
+    samples = Samples(
+        count=rows * per_row,
+        per_row=per_row,
+        together=together,
+        prompts=prompts,
+        responses=responses,
+    )
+    limits, draw = samples.limits(ladder(samples.units)), np.random.default_rng(0).choice
+
+    def replay(limit):
+        lengths = draw(prompts.quantiles, rows), draw(responses.quantiles, rows * per_row)
+        [real] = real_micro_batches(*lengths, per_row, together, 1, limit)
+        return through_a_pipeline(map(batching.tokens_of, real), stages)
+
+    priced = samples.micro_batches(limits)
+    slots = priced.count + priced.stalls(stages) + (stages - 1) * priced.skew
+    replayed = [np.mean([replay(limit) for _ in range(20)]) for limit in limits]
+    assert slots * priced.tokens == pytest.approx(replayed, rel=0.2)
 
 
 @pytest.mark.parametrize("per_row", [1, 8])

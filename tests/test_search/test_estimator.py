@@ -32,6 +32,21 @@ def test_attention_makes_the_same_tokens_slower_in_longer_sequences():
     )
 
 
+@pytest.mark.parametrize(("device", "gains"), [("cuda", True), ("cpu", False)])
+def test_a_window_spares_flash_attention_work_and_costs_torchs_own_more(device, gains):
+    problem = on_h100(f"{SFT} train.batch_size=1 workload.response_tokens=16384")
+    problem = replace(problem, profile=replace(problem.profile, device=device))
+    shape = problem.shapes["actor"]
+
+    def seconds(layers):
+        windowed = replace(shape, window=256, windowed_layers=frozenset(range(layers)))
+        return predict(replace(problem, shapes={"actor": windowed})).step_seconds
+
+    none, half, every = map(seconds, (0, shape.layers // 2, shape.layers))
+    assert every < 0.7 * none if gains else every > none
+    assert half == pytest.approx((none + every) / 2, rel=0.02)
+
+
 def test_a_long_tail_slows_generation_and_not_inference():
     keys = "generation.max_new_tokens=4096 train.batch_size=64"
     even, tailed = (predict(on_h100(f"{keys} workload.response_spread={s}")) for s in (0, 1))

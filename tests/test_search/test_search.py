@@ -1,15 +1,18 @@
 from dataclasses import replace
 from math import inf
+from random import Random
 
 import pytest
 
-from benchmarks.planner_problems import optimum
+from benchmarks.planner_problems import optimum, problem_of
+from benchmarks.planner_search import LARGE
 from search.advice import changed
 from search.bounds import SketchBound
 from search.estimate.prediction import complete_plan
 from search.plan.plan import check_plan
 from search.planner import Planner, price
 from search.space import is_mesh
+from search.survey import survey
 from tests.support.planning import on_h100, random_sketches
 
 ALGORITHMS = ["ppo", "grpo", "remax", "dpo", "sft"]
@@ -61,8 +64,29 @@ def test_the_lower_bound_is_tighter_than_the_critical_path_and_the_total_work():
     assert planner.lower_bound > max(path, work / 16)
 
 
+@pytest.mark.parametrize("keys", ["cluster.nodes=3", "algorithm=remax", "algorithm=dpo"])
+def test_the_survey_ranks_by_the_bound_of_each_sketch(keys):
+    planner = quickly(keys)
+    space, bound = planner.space, SketchBound(planner.estimator)
+    found = survey(space, Random(0), 40)
+    assert len({sketch.layouts for _, sketch in found}) == len(found) > 20
+    assert [least for least, _ in found] == sorted(least for least, _ in found)
+    for least, sketch in found:
+        assert all(is_mesh(planner.problem, layout.devices) for layout in sketch.layouts)
+        # Its layouts may be a little slower than the fastest, to save memory.
+        assert least * (1 - 1e-9) <= bound(sketch) <= least * 1.021
+
+
+def test_a_short_search_finds_the_plan_that_long_chains_alone_seldom_do():
+    keys = f"{LARGE} cluster.nodes=16 train.batch_size=4096 search.proposals=3000"
+    planner = Planner(problem_of(keys))
+    assert planner.search().best.step_seconds < 1.05 * planner.lower_bound
+
+
 def test_the_same_seed_gives_the_same_plan():
-    first, again, other = (quickly(f"cluster.nodes=2 seed={n}").search() for n in (1, 1, 2))
+    # Too few proposals for a survey, so that chance alone decides.
+    keys = "cluster.nodes=2 search.proposals=500"
+    first, again, other = (quickly(f"{keys} seed={n}").search() for n in (1, 1, 2))
     assert first.best.sketch == again.best.sketch != other.best.sketch
     assert not first.timed_out
 

@@ -60,6 +60,13 @@ def test_the_terminal_shows_the_plan_its_timeline_and_that_it_is_from_a_datashee
     assert "GPU-hours" in said
 
 
+def test_the_timeline_shows_the_next_step_where_steps_overlap(plan):
+    said = plan("plan=split", "algorithm=dpo")
+    assert "small letters" in said
+    assert re.search(r" A+\.*a+[.a]* ", said)
+    assert "small letters" not in plan("plan=heuristic", "algorithm=dpo")
+
+
 def test_printed_calls_and_a_saved_plan_price_the_same_again(plan, tmp_path):
     first = plan("json=true", "--save", saved := tmp_path / "saved.yaml")
     pasted = {"format": 1, "calls": first["calls"], "order": first["order"]}

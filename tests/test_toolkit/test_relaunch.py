@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 
@@ -72,6 +73,15 @@ def test_more_steps_and_another_rate_are_applied_and_reported_on_the_same_plan(a
 def test_another_number_of_devices_is_planned_again(again, run):
     assert "Planned again" in again("train.steps=5", "cluster.devices_per_node=1")
     assert {len(p.layout.devices) for p in load_plan(run / "plan.yaml")[0].calls.values()} == {1}
+
+
+def test_a_kept_plan_that_no_longer_fits_is_planned_again(again, run):
+    again("train.steps=4", "cluster.device_memory_gb=0.05")
+    plan = load_plan(run / "plan.yaml")[0]
+    wasteful = replace(plan.calls["actor_gen"], cache_tokens=10**7)
+    replace(plan, calls={**plan.calls, "actor_gen": wasteful}).save(run / "plan.yaml")
+    assert "Planned again" in again("train.steps=5", "cluster.device_memory_gb=0.05")
+    assert load_plan(run / "plan.yaml")[0].calls["actor_gen"] != wasteful
 
 
 def test_a_plan_file_that_was_edited_is_read_again(again, run, tmp_path):

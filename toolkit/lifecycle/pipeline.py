@@ -133,7 +133,13 @@ def _prepare(checked: Checked, run: Run, resumption: Resumption, here: bool) -> 
         stages.write_run(checked, resumption.plan, None)
         return
     profile = profiling.obtain_profile(checked, run, here=here)
-    choice = stages.choose_plan(checked, profile, resumption.plan)
+    try:
+        choice = stages.choose_plan(checked, profile, resumption.plan)
+    except planning.NoFit:
+        if not resumption.plan:
+            raise
+        # More steps may hold longer rows than those that the plan was made for.
+        resumption, choice = replace(resumption, plan=None), stages.choose_plan(checked, profile)
     if resumption.step:
         say("Keeping the run's plan." if resumption.plan else "Planned again.")
     planning.show(choice)
