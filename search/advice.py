@@ -16,6 +16,7 @@ _MOST_NODES = 512
 # Larger clusters are only tried with one layout for all calls.
 _SEARCHED_DEVICES = 64
 _PROPOSALS = 2000
+_LENGTH_STEPS = 32
 
 
 def too_large(priced: Priced) -> str:
@@ -86,27 +87,34 @@ def _least_nodes(problem: Problem) -> int | None:
 
 
 def _shorter(problem: Problem) -> list[str]:
-    config, found = problem.config, []
+    workload = problem.config.workload
     lengths = [
-        ("workload", "prompt_tokens", "data", "max_prompt_tokens", problem.prompts.most),
-        ("workload", "response_tokens", "generation", "max_new_tokens", problem.generated.most),
+        ("prompt_tokens", "data.max_prompt_tokens", problem.prompts.most),
+        ("response_tokens", "generation.max_new_tokens", problem.generated.most),
     ]
-    for *keys, most in lengths:
-        given = getattr(config.workload, keys[1]) is not None
-        section, name = keys[:2] if given else keys[2:]
-        for tokens in (most >> halvings for halvings in range(1, 5) if most >> halvings):
-            trial = changed(problem, "workload", **{keys[1]: tokens})
-            if keys[3] == "max_new_tokens":
-                limit = min(tokens, config.generation.max_new_tokens)
-                trial = changed(trial, "generation", max_new_tokens=limit, min_new_tokens=0)
-            if something_fits(trial):
-                found.append(f"{section}.{name}={tokens}")
-                break
-    return found
+    return [
+        f"{f'workload.{name}' if getattr(workload, name) else otherwise}={tokens}"
+        for name, otherwise, most in lengths
+        if (tokens := _longest(problem, name, most))
+    ]
+
+
+def _longest(problem: Problem, name: str, most: int) -> int | None:
+    """The most tokens that fit, in steps of a share of `most`."""
+    grain = max(1, most // _LENGTH_STEPS)
+
+    def fits(steps: int) -> bool:
+        trial = changed(problem, "workload", **{name: steps * grain})
+        if name == "response_tokens":
+            limit = min(steps * grain, problem.config.generation.max_new_tokens)
+            trial = changed(trial, "generation", max_new_tokens=limit, min_new_tokens=0)
+        return something_fits(trial)
+
+    return grain * _border(fits, good=1, bad=most // grain) if fits(1) else None
 
 
 def _border(holds: Callable[[int], bool], *, good: int, bad: int) -> int:
-    while good - bad > 1:
+    while abs(good - bad) > 1:
         middle = (good + bad) // 2
         good, bad = (middle, bad) if holds(middle) else (good, middle)
     return good

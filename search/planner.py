@@ -56,7 +56,9 @@ class Planner:
 
     @cached_property
     def space(self) -> Space:
-        return Space(self.estimator, lambda: self._spent(0.5))
+        """The clock cuts short only a search: a baseline that is asked for is found whole."""
+        asked = self.problem.config.plan in ("uniform", "split")
+        return Space(self.estimator, lambda: self._spent(0.5) and not asked)
 
     @cached_property
     def baselines(self) -> dict[str, Estimate | None]:

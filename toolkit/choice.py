@@ -22,6 +22,8 @@ class Choice:
     lower_bound_seconds: float
     proposals: int
     timed_out: bool
+    # There was time for meshes of every size.
+    all_priced: bool = True
 
     @property
     def notes(self) -> list[str]:
@@ -33,12 +35,29 @@ class Choice:
             notes.append(f"The plan leaves {idle} of the {self.problem.devices} devices idle{why}.")
         if self.problem.lessons.factors:
             notes.append("Times and lengths are corrected by this job's last run (search.learn).")
-        if self.timed_out:
-            notes.append(
-                f"The search reached search.seconds={self.problem.config.search.seconds:g}, "
-                "so the same seed may give another plan."
-            )
-        return notes
+        return [*notes, *self.clock_notes]
+
+    @property
+    def clock_notes(self) -> list[str]:
+        if not self.timed_out:
+            return []
+        note = (
+            f"The search reached search.seconds={self.problem.config.search.seconds:g}: more time "
+            "may find a faster plan, and the same seed may give another."
+        )
+        rest = " Some mesh sizes were not tried, so the baselines and the lower bound are loose."
+        return [note if self.all_priced else note + rest]
+
+    def why_no(self, baseline: str) -> str:
+        """For a baseline that has no step time."""
+        models = len(self.problem.graph.models)
+        if baseline == "split" and self.problem.devices < models:
+            return f"needs {models} devices"
+        return (
+            "does not fit"
+            if self.all_priced or baseline == "heuristic"
+            else "was not found in time"
+        )
 
     @property
     def hours(self) -> float:

@@ -55,6 +55,8 @@ def show_sizes(choices: dict[int, Choice | None], console: Console) -> None:
         table.add_row(str(nodes), str(choice.problem.devices), *times, memory, gain)
     console.print(table)
     console.print("Memory is the fullest device's peak. The gain is over the heuristic plan.")
+    for note in dict.fromkeys(n for each in choices.values() if each for n in each.clock_notes):
+        console.print(Text(f"Note: {note}"), soft_wrap=True)
 
 
 def title(choice: Choice) -> str:
@@ -132,19 +134,21 @@ def _timeline(choice: Choice, spans: Sequence[Span], letters: dict[str, str]) ->
 
 def _verdict(choice: Choice) -> list[str]:
     predicted, problem, peak = choice.plan.predicted, choice.problem, choice.peak
-    step = predicted.step_seconds
+    step, steps = predicted.step_seconds, problem.config.train.steps
     others = [
-        f"{name} {duration(seconds)} ({seconds / step:.2f}×)" if seconds else f"{name} does not fit"
+        f"{name} {duration(seconds)} ({seconds / step:.2f}×)"
+        if seconds
+        else f"{name} {choice.why_no(name)}"
         for name, seconds in choice.baselines.items()
     ]
     parts = ", ".join(f"{name} {gigabytes(size)}" for name, size in peak.parts.items())
     length = max(start + predicted.seconds[name] for name, start in predicted.starts.items())
+    whole = f"{steps:,} steps take" if steps > 1 else "The run takes"
     overlap = "Steps overlap: small letters are calls of the step before or after."
     return [
         *([overlap] if length > 1.02 * step else []),
         f"A step takes {duration(step)}; no plan can beat {duration(choice.lower_bound_seconds)}. "
-        f"{problem.config.train.steps:,} steps take {duration(choice.hours * 3600)} and "
-        f"{_amount(choice.gpu_hours)} {_hours(choice)}.",
+        f"{whole} {duration(choice.hours * 3600)} and {_amount(choice.gpu_hours)} {_hours(choice)}.",
         f"Baselines: {', '.join(others)}.",
         f"Memory peaks at {gigabytes(peak.total)} of {gigabytes(problem.memory_bytes / GB)}, on "
         f"device {peak.device} in {peak.action}: {parts}. "

@@ -180,6 +180,7 @@ def _choice(planner: Planner, priced: Priced, origin: str, found: Found | None =
         lower_bound_seconds=min(planner.lower_bound, priced.estimate.step_seconds),
         proposals=found.proposals if found else 0,
         timed_out=bool(planner.space.left_out or (found and found.timed_out)),
+        all_priced=not planner.space.left_out,
     )
 
 

@@ -77,6 +77,8 @@ class Samples:
     responses: Lengths
     # How much longer these are than average ones: the fullest replica gets the longest sample.
     stretch: float = 1.0
+    # Balancing by tokens can hand a replica so many more samples, if they are short.
+    spare: int = 0
     # Of a training call, they hold for each minibatch.
     ceilings: Ceilings = Ceilings()
 
@@ -104,7 +106,8 @@ class Samples:
 
     def replica(self, dp: int) -> "Samples":
         """The share of the replica that has the most tokens."""
-        share = replace(self.part(dp), ceilings=self.ceilings.shared_by(dp))
+        share = self.part(dp)
+        share = replace(share, spare=self.count - share.count, ceilings=self.ceilings.shared_by(dp))
         if dp == 1 or self.prompts.variance + self.responses.variance == 0:
             return share
         mean = self.tokens(self.together)
@@ -144,10 +147,10 @@ class Samples:
         )
         most_tokens = self._most_tokens(limit, largest)
         most_responses = most_tokens - self.prompts.least
-        most_samples = self.count if self.varies else largest
+        most_samples = self.count + self.spare if self.varies else largest
         most_responses = np.minimum(most_responses, most_samples * self.responses.most)
         most_responses = np.minimum(most_responses, self.ceilings.response_tokens)
-        gathered = self.per_row * np.minimum(most_tokens, self.ceilings.prompt_tokens)
+        gathered = self.per_row * np.minimum(most_tokens, self.ceilings.prompt_tokens(most_tokens))
         gathered = np.minimum(gathered, most_samples * self.prompts.most)
         return MicroBatches(
             of=self,
@@ -182,7 +185,8 @@ class Samples:
         return np.minimum(tokens, self.ceilings.tokens)
 
     def _most_count(self, limit: np.ndarray) -> np.ndarray:
-        parted = np.ceil(self.units / np.maximum(1, limit // self._most_in_unit))
+        units = (self.count + self.spare) // self.together
+        parted = np.ceil(units / np.maximum(1, limit // self._most_in_unit))
         return np.where(self._most_in(self.count) <= limit, 1, parted)
 
     def _most_tokens(self, limit: np.ndarray, largest: np.ndarray) -> np.ndarray:

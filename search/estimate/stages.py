@@ -97,9 +97,11 @@ class Stages:
         samples = batches.of
         if self.profile.device == "cpu" and (samples.per_row > 1 or self.shape.window):
             longest = samples.most_in_sequence
-            # Sequences of one length share their mask.
-            queries = batches.most_tokens * _PADDING if samples.varies else longest
-            size += queries * longest * self.element_bytes
+            pairs = longest**2  # Sequences of one length share their mask.
+            if samples.varies:
+                tokens = batches.most_tokens
+                pairs = np.minimum(tokens * longest, samples.ceilings.pairs(tokens)) * _PADDING
+            size += pairs * self.element_bytes
         return size
 
     def attention_bytes(self, batches: MicroBatches) -> Numbers:

@@ -53,13 +53,12 @@ class Timeline:
                     start = starts[other]
             starts.append(start)
             ends.append(start + duration)
-        if crowding:
-            starts, ends = _stretch(starts, ends, [*busy] * _STEPS, crowding)
         # An action on the critical cycle repeats no faster than that cycle allows.
         early, late = ends[count : 2 * count], ends[-count:]
         period = max(b - a for a, b in zip(early, late, strict=True)) / STEPS_IN_FLIGHT
         steady = slice(2 * count, 3 * count)
-        return Timing(period, starts[steady], ends[steady])
+        timing = Timing(period, starts[steady], ends[steady])
+        return _stretch(timing, busy, crowding) if crowding else timing
 
     def _link(self) -> None:
         count, hazards = len(self.actions), Hazards()
@@ -131,12 +130,15 @@ def _members(mask: int) -> Iterator[int]:
         mask ^= 1 << highest
 
 
-def _stretch(
-    starts: list[float], ends: list[float], busy: list[float], crowding: Curve
-) -> tuple[list[float], list[float]]:
-    moments = np.array(starts + ends)
-    order = np.argsort(moments, kind="stable")
-    load = np.cumsum(np.concatenate([busy, np.negative(busy)])[order])
-    stretched = np.zeros(len(moments))
-    stretched[order[1:]] = np.cumsum(np.diff(moments[order]) * crowding(load[:-1]))
-    return stretched[: len(starts)].tolist(), stretched[len(starts) :].tolist()
+def _stretch(timing: Timing, busy: Sequence[float], crowding: Curve) -> Timing:
+    """The step recurs for ever, so the load at a moment is that of all the steps around it."""
+    period, count = timing.step_seconds, len(busy)
+    laps, within = np.divmod([*timing.starts, *timing.ends], period)
+    order = np.argsort(within, kind="stable")
+    changes = np.concatenate([busy, np.negative(busy)])
+    # An action that outlasts a lap is running when the next one begins.
+    load = np.cumsum([-changes @ laps, *changes[order]])
+    passed = np.cumsum(np.diff([0, *within[order], period]) * crowding(load))
+    moments = laps * passed[-1]
+    moments[order] += passed[:-1]
+    return Timing(float(passed[-1]), moments[:count].tolist(), moments[count:].tolist())

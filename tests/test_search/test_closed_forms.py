@@ -180,7 +180,11 @@ def test_no_step_of_known_lengths_holds_more_than_its_ceilings(grouping, sizes, 
         )
         for minibatch in batching.minibatches(units, parts):
             for own in batching.balance(minibatch, dp):
-                real = sorted(map(batching.tokens_of, batching.micro_batches(own, limit)))
+                batches = batching.micro_batches(own, limit)
+                for batch in batches if per_row > 1 else ():
+                    gathered = sum(unit.prompt_tokens * len(unit.samples) for unit in batch)
+                    assert gathered <= priced.most_gathered_tokens * (1 + 1e-9)
+                real = sorted(map(batching.tokens_of, batches))
                 assert max(real, default=0) <= priced.most_tokens
                 assert sum(real[-stages:]) <= in_flight * (1 + 1e-9)
 

@@ -117,6 +117,15 @@ def test_ranks_that_share_cores_gain_nothing_from_being_more():
     assert four == pytest.approx(two, rel=0.05)
 
 
+def test_overlapping_steps_on_one_core_take_as_long_as_all_their_work():
+    problem = on_h100("algorithm=dpo train.batch_size=256")
+    crowded = replace(problem.profile, crowding=Curve((1,), (1.0,)), one_host=True)
+    alone = predict(problem, ref_inf=at(1))
+    shared = predict(replace(problem, profile=crowded), ref_inf=at(1))
+    assert alone.step_seconds == pytest.approx(alone.seconds["actor_train"])
+    assert shared.step_seconds == pytest.approx(sum(alone.seconds.values()), rel=0.005)
+
+
 def test_a_finished_runs_lessons_scale_calls_and_shorten_answers():
     problem = on_h100("workload.response_tokens=null")
     lessons = Lessons(response_deciles=(16.0,) * 11, factors={"critic_train": 2.0})

@@ -102,6 +102,24 @@ def test_when_sequences_are_too_long_a_length_that_fits_is_named(plan):
     assert plan(*job, re.search(r"workload.response_tokens=\d+", str(refusal.value))[0])
 
 
+def test_the_advised_length_is_near_the_longest_that_fits(plan):
+    job = ("algorithm=sft", "cluster.device_memory_gb=27")
+    with pytest.raises(InputError) as refusal:
+        plan(*job, "workload.response_tokens=64000")
+    advised = int(re.search(r"workload.response_tokens=(\d+)", str(refusal.value))[1])
+    with pytest.raises(InputError, match="No plan fits"):
+        plan(*job, f"workload.response_tokens={advised + 2000}")
+
+
+def test_running_out_of_time_is_not_told_as_running_out_of_memory(plan):
+    hurried = ("cluster.nodes=2", "search.seconds=1e-9")
+    assert plan(*hurried, "plan=split", "json=true")["step_seconds"] > 0
+    said = plan(*hurried)
+    assert "split was not found in time" in said and "lower bound are loose" in said
+    assert "reached search.seconds" in plan(hurried[1], "cluster.nodes=1,2")
+    assert "split needs 3 devices" in plan("cluster.devices_per_node=2", "cluster=h200")
+
+
 def test_several_node_counts_show_time_against_cost(plan):
     job = ("algorithm=sft", "models.actor.path=qwen2.5-32b", "cluster.devices_per_node=4")
     small, middle, large = plan(*job, "cluster.nodes=1,3,6", "json=true")["sizes"]
