@@ -148,7 +148,8 @@ def _verdict(choice: Choice) -> list[str]:
     return [
         *([overlap] if length > 1.02 * step else []),
         f"A step takes {duration(step)}; no plan can beat {duration(choice.lower_bound_seconds)}. "
-        f"{whole} {duration(choice.hours * 3600)} and {_amount(choice.gpu_hours)} {_hours(choice)}.",
+        f"{whole} {duration(choice.hours * 3600)} and "
+        f"{_amount(choice.gpu_hours)} {_hours(choice)}.",
         f"Baselines: {', '.join(others)}.",
         f"Memory peaks at {gigabytes(peak.total)} of {gigabytes(problem.memory_bytes / GB)}, on "
         f"device {peak.device} in {peak.action}: {parts}. "
