@@ -1,7 +1,6 @@
 """One rank of a profiling job: `python -P -m profiler.main REQUEST.json`, under mpiexec or srun."""
 
 import os
-import socket
 import sys
 import traceback
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +17,6 @@ from search.costs.profile import Profile
 
 def serve(request: Request) -> None:
     world = bootstrap.start(request.config)
-    one_host = len(set(bootstrap.share(world.mpi, _machine_id()))) == 1
 
     from profiler.measure import Profiler  # Loads torch, which the bootstrap has set up.
 
@@ -28,7 +26,7 @@ def serve(request: Request) -> None:
 
     def measure() -> Profile:
         with world.device.enter_thread():
-            return Profiler(request, world.network, say, one_host=one_host).measure()
+            return Profiler(request, world.network, say, one_host=world.one_host).measure()
 
     # As in a run, a second thread computes while this one polls for messages.
     post, measuring = Post(world.mpi), ThreadPoolExecutor(1).submit(measure)
@@ -48,13 +46,6 @@ def _add_to(path: Path, profile: Profile) -> None:
         layers, notes = earlier.layers | profile.layers, profile.notes or earlier.notes
         profile = replace(profile, layers=layers, notes=notes)
     profile.save(path)
-
-
-def _machine_id() -> str:
-    """The same in all the containers and namespaces of one kernel."""
-    with suppress(OSError):
-        return Path("/proc/sys/kernel/random/boot_id").read_text()
-    return socket.gethostname()
 
 
 def main() -> None:

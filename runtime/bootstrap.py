@@ -9,6 +9,7 @@ import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -30,6 +31,8 @@ class World:
     mpi: Any
     device: "Device"
     network: "Network"
+    # All the nodes are one machine, as in a test cluster.
+    one_host: bool
 
     def close(self) -> None:
         import torch.distributed as dist
@@ -70,10 +73,12 @@ def start(config: Config, mpi: Any = None) -> World:
             "(pmi2 for MPICH, pmix for Open MPI; `srun --mpi=list` names those installed)."
         )
     host, cores = socket.gethostname(), _cores()
-    everyone = share(mpi, [host, cores])
-    neighbours = [n for n, (other, _) in enumerate(everyone) if other == host]
-    rivals = [n for n in neighbours if not set(cores).isdisjoint(everyone[n][1])]
-    threads = config.cluster.threads or max(1, len(cores) // len(rivals))
+    everyone = share(mpi, [host, cores, _machine_id()])
+    neighbours = [n for n, (other, *_) in enumerate(everyone) if other == host]
+    # Containers have names of their own, and still share their machine's cores.
+    beside = [n for n, (*_, machine) in enumerate(everyone) if machine == everyone[rank][2]]
+    rivals = [n for n in beside if not set(cores).isdisjoint(everyone[n][1])]
+    threads = config.cluster.threads or max(1, len(cores) // len({*rivals} & {*neighbours}))
     if size > 1 and len(rivals) * threads >= len(cores):
         share_cores_politely()
     one_node = len(neighbours) == size
@@ -92,7 +97,8 @@ def start(config: Config, mpi: Any = None) -> World:
     if size > 1:
         _join(device, rank, size, address, port, listener)
     network = Network(device, rank, size)
-    return World(rank=rank, size=size, mpi=mpi, device=device, network=network)
+    one_host = len(beside) == size
+    return World(rank=rank, size=size, mpi=mpi, device=device, network=network, one_host=one_host)
 
 
 def share(mpi: Any, value: Any) -> list[Any]:
@@ -121,6 +127,13 @@ def _cores() -> list[int]:
     if hasattr(os, "sched_getaffinity"):
         return sorted(os.sched_getaffinity(0))
     return list(range(os.cpu_count() or 1))
+
+
+def _machine_id() -> str:
+    """The same in all the containers and namespaces of one kernel."""
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text()
+    return socket.gethostname()
 
 
 def _listen(one_node: bool) -> socket.socket:
