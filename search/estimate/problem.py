@@ -17,8 +17,8 @@ from search.plan.shape import Shape
 from search.plan.sizes import SIZES, Sizes
 
 GB = 1e9
-# A run that takes more rows than this is priced by the whole data set.
-_MOST_ROWS_FOLLOWED = 1_000_000
+# A run that has more samples than this is priced by the whole data set.
+_MOST_SAMPLES_FOLLOWED = 1_000_000
 
 
 class DataLengths(Protocol):
@@ -155,11 +155,9 @@ class Problem:
     def _rows_by_step(self) -> np.ndarray | None:
         """Unknown with held-out data, whose batches go through the same calls."""
         config, train = self.config, self.config.train
-        if (
-            not self.data
-            or config.eval.path
-            or train.steps * train.batch_size > _MOST_ROWS_FOLLOWED
-        ):
+        per_row = max(call.samples_per_row for call in self.graph.calls.values())
+        samples = train.steps * train.batch_size * per_row
+        if self.data is None or config.eval.path or samples > _MOST_SAMPLES_FOLLOWED:
             return None
         return self.data.by_step(train.steps, train.batch_size, config.seed, config.data.shuffle)
 
