@@ -7,7 +7,7 @@ from statistics import median
 from benchmarks.planner_workloads import PLANS, WORKLOADS
 from runtime.folder import RunFolder
 from search.plan.plan import Plan, load_plan
-from toolkit.measures import read_journal
+from toolkit.measures import read_journal, typical
 
 # The limit on memory, as a share of the searched plan's peak.
 LIMIT_SHARE = 0.75
@@ -53,8 +53,7 @@ def outcomes(folder: Path) -> dict[str, Outcome]:
         steps = list(read_journal(run.metrics))
         if same := [each for each in found.values() if is_same(each.plan, plan)]:
             found[name] = same[0]
-        elif steps[1:]:
-            seconds = median(step["step_seconds"] for step in steps[1:])
+        elif steps[1:] and (seconds := typical(steps, "step_seconds")):
             found[name] = Outcome(name, plan, seconds, max(s["peak_memory_gb"] for s in steps))
     return found
 

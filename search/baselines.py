@@ -1,7 +1,6 @@
 """The plans that people write by hand, each with its best micro-batches and offload."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import replace
 from itertools import combinations, permutations
 from math import inf
 
@@ -9,7 +8,7 @@ from search.bounds import SketchBound
 from search.estimate.estimator import Estimate, Estimator
 from search.estimate.sketch import Sketch
 from search.plan.placement import Layout
-from search.space import Space, layouts_of
+from search.space import Space, layouts_of, moved
 
 
 def rank(estimate: Estimate) -> tuple[float, float]:
@@ -85,7 +84,7 @@ def split(space: Space) -> Estimate | None:
             tried[tuple(sizes)] = None
             if firsts is not None:
                 own = zip(estimator.graph.models, layouts, sizes, firsts, strict=True)
-                homes = {m: replace(each[n], first_device=first) for m, each, n, first in own}
+                homes = {m: moved(each[n], first) for m, each, n, first in own}
                 sketch = Sketch.plain(estimator.graph, [homes[m] for m in estimator.models])
                 if floor(sketch) < limit:
                     tried[tuple(sizes)] = best_offload(estimator, sketch)

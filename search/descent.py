@@ -70,9 +70,7 @@ class Descent:
 
     def _mirrors(self, sketch: Sketch) -> Iterator[Sketch]:
         """A pipeline's first stages hold more than its last, so it matters who shares them."""
-        devices = self._space.problem.devices
-        layouts = (moved(each, devices - each.devices.stop) for each in sketch.layouts)
-        yield sketch._replace(layouts=tuple(layouts))
+        yield sketch._replace(layouts=tuple(map(self._space.mirrored, sketch.layouts)))
 
     def _orders(self, position: int, sketch: Sketch) -> Iterator[Sketch]:
         order = sketch.order

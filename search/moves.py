@@ -110,7 +110,7 @@ class Moves:
         layouts = list(sketch.layouts)
         for call, each in enumerate(layouts):
             if self._random.random() < 0.5:
-                layouts[call] = moved(each, self._problem.devices - each.devices.stop)
+                layouts[call] = self._space.mirrored(each)
         return sketch._replace(layouts=tuple(layouts))
 
     def _toggle_offload(self, sketch: Sketch) -> Sketch:

@@ -71,6 +71,10 @@ class Space:
         home = self.estimator.home[self.estimator.models[call]]
         return sketch.layouts[call] != sketch.layouts[home] or sketch.offload[call]
 
+    def mirrored(self, layout: Layout) -> Layout:
+        """As far from the cluster's last device as it was from the first."""
+        return moved(layout, self.problem.devices - layout.devices.stop)
+
     def tidy(self, sketch: Sketch) -> Sketch:
         """Without the prefetches that have nothing to fetch."""
         prefetch = (n and n * self.fetches(sketch, call) for call, n in enumerate(sketch.prefetch))
