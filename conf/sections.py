@@ -100,6 +100,14 @@ class Generation:
     """Sample among the likeliest tokens of this mass."""
     samples_per_prompt: int = key(1, Tag.REPLAN | Tag.HISTORY | Tag.SAMPLING, min=1)
     """Answers (rollouts) to each prompt. GRPO's default is 8."""
+    stop: list[str] = key([], Tag.HISTORY | Tag.SAMPLING)
+    """Strings that end an answer. It keeps the token that completes one."""
+    slices: int = key(1, Tag.REPLAN | Tag.HISTORY | Tag.SAMPLING, min=1)
+    """Partial rollouts: an answer is sampled in this many slices, each by newer weights, so that no
+    step waits for the longest answer. Tokens are up to `slices - 1` steps stale."""
+    lag: int = key(0, Tag.REPLAN | Tag.HISTORY | Tag.SAMPLING, min=0)
+    """Answers end this many steps before they are trained, so that generation can run beside
+    training. Tokens are that much staler."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -172,6 +180,9 @@ class Search:
     """Stop once the best plan has long stayed the same."""
     learn: bool = key(True, Tag.REPLAN)
     """With `profile=auto`, correct times and lengths by the same job's last run."""
+    replan: bool = key(False, Tag.JOB)
+    """At a requeue, plan again from the run's own lengths if its answers have grown. The run then
+    equals an unbroken one to rounding, and no longer bit for bit."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -182,6 +193,8 @@ class Workload:
     """The mean response length to plan for. Unset: the data's, the last run's, or the longest."""
     response_spread: float = key(0.0, Tag.REPLAN | Tag.HISTORY, min=0, max=10)
     """The responses' standard deviation, as a share of that mean."""
+    force_lengths: bool = key(False, Tag.REPLAN | Tag.HISTORY | Tag.SAMPLING)
+    """For benchmarks: answers end at lengths drawn from these two keys, and not at an end token."""
     reward_seconds: float | None = key(None, Tag.REPLAN | Tag.HISTORY, min=0)
     """What the reward functions add for each sample. Unset: the last run's."""
 

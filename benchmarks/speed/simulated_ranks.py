@@ -22,8 +22,7 @@ from runtime.control.master import Master
 from runtime.folder import Inputs, RunFolder
 from runtime.transport.frames import MASTER, Bytes, decode, encode, next_hops
 from runtime.transport.mpi import Transport
-from runtime.transport.requests import Reply, Request
-from search.plan.graph import Kind
+from runtime.transport.requests import Advance, Reply, Request
 from search.plan.graph_config import build_graph
 from search.plan.placement import Layout, Placement
 from search.plan.plan import Plan
@@ -112,11 +111,11 @@ def reply_of(run: RunContext, request: Request, rank: int) -> Reply:
         return reply
     if placement.layout.coordinate(rank)[1:] == (placement.layout.pp - 1, 0):
         reply.means = {"entropy": (1234.56789, 32000.0), "clip_share": (12.0, 32000.0)}
-        if call.kind is Kind.GENERATE:
-            drawn = np.random.default_rng([request.step, rank]).lognormal(
-                6, 0.7, len(request.minibatches[0])
-            )
-            reply.lengths = drawn.astype(int).clip(1, 4096).tolist()
+        for share in request.shares:
+            step, [samples] = share["step"], share["minibatches"]
+            drawn = np.random.default_rng([step, rank]).lognormal(6, 0.7, len(samples))
+            lengths = drawn.astype(int).clip(1, 4096).tolist()
+            reply.advances.append(Advance(step, call.name, samples, lengths, [1] * len(samples)))
     return reply
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from conf.errors import InputError
+from runtime.checkpoint.answers import holds_answers
 from runtime.checkpoint.manifest import FileEntries, parse_manifest
 from runtime.checkpoint.tensor_file import write_tensors
 from runtime.checkpoint.writers import writers
@@ -51,7 +52,7 @@ class CheckpointReader:
             for model, layout in self.manifest.layouts.items()
             if specs and model in specs
         }
-        self._unopened = set(self.manifest.files)
+        self._unopened = {name for name in self.manifest.files if not holds_answers(name)}
         # By MODEL/KIND/NAME, and then by start.
         self._stored: dict[str, dict[int, StoredTensor]] = defaultdict(dict)
 

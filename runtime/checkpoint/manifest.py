@@ -12,6 +12,7 @@ from typing import Any
 
 from conf.convert import convert
 from conf.files import read_document, write_document
+from conf.schema import Config
 from runtime.stored import read_intact, with_retries
 
 MANIFEST = "manifest.json"
@@ -35,10 +36,38 @@ class Manifest:
     # Copies of config.yaml and sources.json, so that a resume can be checked without those files.
     config: dict[str, Any] = field(default_factory=dict)
     sources: dict[str, str] = field(default_factory=dict)
+    # The rollouts that are begun for later steps, as STEP/CALL, each with the sum of its tokens'
+    # ages. `sampling` has the keys under which they were sampled.
+    begun: dict[str, int] = field(default_factory=dict)
+    sampling: dict[str, Any] = field(default_factory=dict)
+
+    def dropped_answers(self, config: Config) -> str:
+        """Why a run with this config cannot go on with the begun answers; empty if it can."""
+        now = sampling_keys(config)
+        changed = [name for name, value in self.sampling.items() if now.get(name) != value]
+        if not (self.begun and changed):
+            return ""
+        return (
+            f"The answers that were begun for the steps after {self.step} are dropped and sampled "
+            f"anew, as {', '.join(changed)} changed."
+        )
 
 
 class DamagedError(Exception):
     """A checkpoint that cannot be used; the one before it may be."""
+
+
+def sampling_keys(config: Config) -> dict[str, Any]:
+    """The keys that decide an answer's tokens, and that a resumed run may change."""
+    forced = [
+        "workload.response_tokens",
+        "workload.response_spread",
+    ] * config.workload.force_lengths
+    return {
+        name: value
+        for name, value in config.by_key().items()
+        if name.startswith("generation.") or name in ("workload.force_lengths", *forced)
+    }
 
 
 def draft_folder(checkpoints: Path, step: int) -> Path:

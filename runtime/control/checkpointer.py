@@ -9,13 +9,21 @@ from typing import Any
 
 from conf.errors import InputError
 from conf.log import log
-from conf.sections import Checkpoint
-from runtime.checkpoint.manifest import DamagedError, Manifest, published, read_manifest
+from conf.schema import Config
+from runtime.checkpoint.manifest import (
+    DamagedError,
+    Manifest,
+    published,
+    read_manifest,
+    sampling_keys,
+)
 from runtime.checkpoint.overwrite_guard import highest_saved_step, no_checkpoint_left
 from runtime.control.background import FileThread
-from runtime.control.dispatch import Dispatcher, Task
+from runtime.control.dispatch import Dispatcher, Requests, Task
+from runtime.control.rollouts import Rollouts
 from runtime.folder import RunFolder
 from runtime.transport.mpi import MASTER
+from runtime.transport.requests import Advance
 from search.plan.schedule import Lane
 
 # The stages that occupy the devices, and those of rank 0 alone. By default: all ranks' disks.
@@ -30,19 +38,19 @@ class Checkpointer:
     def __init__(
         self,
         folder: RunFolder,
-        settings: Checkpoint,
+        config: Config,
         save_seconds: float,
         dispatcher: Dispatcher,
         files: FileThread,
     ) -> None:
-        self._folder, self._settings = folder, settings
+        self._folder, self._config = folder, config
         self._dispatcher, self._files = dispatcher, files
         self._expected_seconds = max(save_seconds, MIN_EXPECTED_SECONDS)
         # The steps of the last checkpoint that was begun, and of the last that is whole.
         self._begun = self._published = 0
         self._begun_at = time.monotonic()
 
-    def restore(self) -> Generator[None, None, tuple[int, dict[str, Any]]]:
+    def restore(self, rollouts: Rollouts) -> Generator[None, None, tuple[int, dict[str, Any]]]:
         """Load the newest whole checkpoint, or else the models. Returns its step and state."""
         damaged = {}
         yield from self._files.finish(self._clear_drafts)
@@ -55,6 +63,7 @@ class Checkpointer:
             yield from self._files.finish(_set_aside, damaged)
             yield from self._finish("load", checkpoint=folder.name)
             self._files.start(log.info, f"resumed from {folder}")
+            yield from self._restore_answers(folder, manifest, rollouts)
             self._begun = self._published = manifest.step
             return manifest.step, manifest.state
         if step := (yield from self._files.finish(highest_saved_step, self._folder)):
@@ -63,21 +72,40 @@ class Checkpointer:
         return 0, {}
 
     def is_due(self, step: int) -> bool:
-        settings = self._settings
+        settings = self._config.checkpoint
         late = 0 < settings.every_minutes * 60 <= time.monotonic() - self._begun_at
         return late or (settings.every_steps > 0 and step % settings.every_steps == 0)
 
-    def save(self, step: int, state: dict[str, Any], *, last: bool) -> Iterator[None]:
+    def save(
+        self, step: int, state: dict[str, Any], rollouts: Rollouts, *, last: bool
+    ) -> Iterator[None]:
         """Takes a snapshot on all ranks. Writing and publishing it go on behind the next steps."""
         while self._published != self._begun:
             yield
         if step == self._begun:
             return
         self._begun, self._begun_at = step, time.monotonic()
-        updates = yield from self._finish("snapshot", last=last)
+        ages: dict[str, int] = {}
+
+        def snapshots() -> Requests:
+            """Made when all devices rest: after a stop, a round may have run until then."""
+            found, held = rollouts.to_save(step)
+            ages.update(found)
+            others = [rank for rank in self._dispatcher.all_ranks if rank not in held]
+            groups = [([rank], own) for rank, own in held.items()] + [(others, [])]
+            return [(ranks, {"last": last, "answers": own}) for ranks, own in groups if ranks]
+
+        updates = _merged((yield from _done(self._start("snapshot", snapshots))))
 
         def publish(written: Task) -> None:
-            manifest = Manifest(step=step, state=state, updates=updates, files=_merged(written))
+            manifest = Manifest(
+                step=step,
+                state=state,
+                updates=updates,
+                files=_merged(written),
+                begun=ages,
+                sampling=sampling_keys(self._config),
+            )
             self._start("publish", vars(manifest), announce)
 
         def announce(_: Task) -> None:
@@ -101,14 +129,24 @@ class Checkpointer:
             raise DamagedError(f"{folder / name} fails its checksum.")
         return manifest
 
+    def _restore_answers(
+        self, folder: Path, manifest: Manifest, rollouts: Rollouts
+    ) -> Iterator[None]:
+        if dropped := manifest.dropped_answers(self._config):
+            self._files.start(log.warning, dropped)
+        elif manifest.begun:
+            task = yield from _done(self._start("load_answers", {"checkpoint": folder.name}))
+            for rank, done in task.completions.items():
+                rollouts.restore(manifest.begun, rank, map(Advance._make, done.reply["advances"]))
+
     def _finish(self, job: str, **arguments: Any) -> Generator[None, None, dict[str, Any]]:
-        task = self._start(job, arguments)
-        while not task.done:
-            yield
-        return _merged(task)
+        return _merged((yield from _done(self._start(job, arguments))))
 
     def _start(
-        self, job: str, arguments: dict[str, Any], on_done: Callable[[Task], None] | None = None
+        self,
+        job: str,
+        arguments: dict[str, Any] | Callable[[], Requests],
+        on_done: Callable[[Task], None] | None = None,
     ) -> Task:
         ranks = [MASTER] if job in _ON_MASTER else self._dispatcher.all_ranks
         task = Task(
@@ -116,11 +154,17 @@ class Checkpointer:
             ranks=ranks,
             lanes=(Lane.COMPUTE, Lane.LINK) if job in _ON_DEVICES else ("disk",),
             job=job,
-            requests=lambda: [(ranks, arguments)],
+            requests=arguments if callable(arguments) else lambda: [(ranks, arguments)],
             on_done=on_done,
             expected_seconds=self._expected_seconds,
         )
         return self._dispatcher.add(task)
+
+
+def _done(task: Task) -> Generator[None, None, Task]:
+    while not task.done:
+        yield
+    return task
 
 
 def _merged(task: Task) -> dict[str, Any]:

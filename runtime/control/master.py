@@ -8,6 +8,7 @@ a task of every action in the plan's schedule (`search/plan/schedule.py`):
   call in another layout, a *reallocation* sends slices from the home to a copy there. The copy's
   last reader frees it. `worker/model_registry.py` is the ranks' side of this.
 - An *offload* moves a home's idle state to the host, and a *reload* brings it back.
+- A step's generate call is a *round*, which may also work on later steps' answers (`rollouts.py`).
 
 `Hazards` makes a task wait for the versions of the weights and keys that it uses, and `Dispatcher`
 sends it once it is ready. So calls on disjoint devices overlap, also across steps.
@@ -17,7 +18,7 @@ The master shares its thread with MPI, so it is a generator: `yield` waits for m
 
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -26,6 +27,7 @@ from runtime.control.background import FileThread
 from runtime.control.checkpointer import MIN_EXPECTED_SECONDS, Checkpointer
 from runtime.control.dispatch import Dispatcher, Task
 from runtime.control.recorder import Recorder
+from runtime.control.rollouts import Rollouts
 from runtime.control.step_state import Metrics, StepState
 from runtime.data.rows import rows_for_step
 from search.plan.schedule import STEPS_IN_FLIGHT, Action, Hazards, Lane, step_actions
@@ -40,7 +42,7 @@ class Master:
         stall = max(limits.least_seconds, limits.slow_factor * MIN_EXPECTED_SECONDS)
         self._files = FileThread(stall)
         self._checkpointer = Checkpointer(
-            run.folder, config.checkpoint, run.plan.predicted.save_seconds, dispatcher, self._files
+            run.folder, config, run.plan.predicted.save_seconds, dispatcher, self._files
         )
         self._hazards = Hazards()
         self._new_batch = partial(
@@ -48,10 +50,7 @@ class Master:
             run.graph,
             devices=config.cluster.devices,
             minibatches=config.train.minibatches,
-            max_new_tokens=config.generation.max_new_tokens,
         )
-        # The ranks may drop the samples of all batches before this one.
-        self._oldest_batch = 0
         # Set by the event loop on a signal or a stop request.
         self.stopping = False
         # The last finished step; the algorithm's state after it, and after any call since.
@@ -68,8 +67,10 @@ class Master:
     def _train(self) -> Iterator[None]:
         run, config = self._run, self._run.config
         yield from self._files.finish(run.open_data)
-        self._step, self._state = yield from self._checkpointer.restore()
-        self._newest_state = self._state
+        limits = run.graph.staleness.limits(config.generation.max_new_tokens)
+        self._rollouts = Rollouts(run.graph, run.rows, self._rows_of, limits)
+        self._step, self._state = yield from self._checkpointer.restore(self._rollouts)
+        self._newest_state, self._first_step = self._state, self._step + 1
         self._recorder = yield from self._files.finish(
             Recorder, run.folder, config.train, run.graph, run.plan.predicted, self._step
         )
@@ -106,7 +107,7 @@ class Master:
                     self._run.schedule, batch.step, first=batch.step == first, last=paused
                 ):
                     # A prefetch of weights belongs to the step after this one.
-                    self._submit(action, batch if step == batch.step else upcoming)
+                    self._submit(action, batch if step == batch.step else upcoming, self._hazards)
             if self.stopping:
                 # A step that has touched weights must end. The others leave no trace.
                 paused = True
@@ -117,13 +118,14 @@ class Master:
             if in_flight and in_flight[0].done:
                 batch, began, clock = in_flight.popleft(), clock, time.monotonic()
                 self._step, self._state = batch.step, batch.state
-                self._oldest_batch = batch.id + 1
+                batch.tally_answers()
                 metrics = self._recorder.measure(batch, clock - began)
+                self._rollouts.forget(batch.step)
                 self._files.start(self._recorder.add_step, batch, metrics)
             elif in_flight:
                 yield
 
-    def _submit(self, action: Action, batch: StepState) -> None:
+    def _submit(self, action: Action, batch: StepState, hazards: Hazards) -> None:
         """Queues an action. Its requests are made when it starts, as lengths are known by then."""
 
         def on_done(task: Task) -> None:
@@ -133,45 +135,54 @@ class Master:
                 batch.state = self._newest_state = state
 
         expected = self._run.plan.predicted.seconds.get(action.name, 0.0)
+        if batch.step <= self._first_step:  # Its round samples whole answers, or catches up.
+            expected *= 1 + self._run.graph.staleness.max_age
         task = Task(
             name=action.name,
             ranks=action.devices or (self._run.host_rank,),
             lanes=action.lanes,
             job="action",
-            requests=lambda: batch.requests(action, self._newest_state, self._oldest_batch),
+            requests=lambda: batch.requests(action, self._newest_state, self._step),
             on_done=on_done,
             # Reward functions have a time limit of their own.
             expected_seconds=None if action.lanes == (Lane.REWARDS,) else expected,
         )
-        task.waits_for = self._hazards.add(task.number, action)
+        task.waits_for = hazards.add(task.number, action)
         batch.tasks[self._dispatcher.add(task)] = action
 
     def _evaluate(self) -> Iterator[None]:
         """Runs the held-out data, a batch at a time. A stop leaves no partial result."""
-        data, size, metrics = self._run.eval_rows, self._run.config.train.batch_size, Metrics()
-        for number, start in enumerate(range(0, len(data), size), 1):
+        run, data, size = self._run, self._run.eval_rows, self._run.config.train.batch_size
+        starts = enumerate(range(0, len(data), size), 1)
+        batches = {-number: range(len(data))[start : start + size] for number, start in starts}
+        # Whatever the staleness, the newest weights sample whole answers.
+        limits, metrics = [run.config.generation.max_new_tokens], Metrics()
+        rollouts, hazards = Rollouts(run.graph, data, batches.__getitem__, limits), Hazards()
+        for number, rows in batches.items():
             if self.stopping:
                 return
-            rows = range(len(data))[start : start + size]
-            batch = self._new_batch(data, rows, -number, self._step, metrics)
-            for action in self._run.eval_schedule:
-                self._submit(action, batch)
+            batch = self._new_batch(data, rows, rollouts, number, self._step, metrics)
+            for action in run.eval_schedule:
+                self._submit(action, batch, hazards)
             while not batch.done:
                 yield
             _, responses = batch.lengths()
             metrics.means["response_length"] += (responses.sum(), len(responses))
-            self._oldest_batch = batch.id + 1
+            batch.tally_answers()
+            rollouts.forget(number)
         yield from self._files.finish(self._recorder.add_evaluation, self._step, metrics.values())
 
     def _save(self, *, last: bool) -> Iterator[None]:
         yield from self._files.finish(self._recorder.sync)
-        yield from self._checkpointer.save(self._step, self._state, last=last)
+        yield from self._checkpointer.save(self._step, self._state, self._rollouts, last=last)
 
     def _training_batch(self, step: int) -> StepState:
-        config, data = self._run.config, self._run.rows
-        size, shuffle = config.train.batch_size, config.data.shuffle
-        rows = rows_for_step(len(data), size, config.seed, step, shuffle)
-        return self._new_batch(data, rows, step, step - 1, Metrics())
+        rows = self._rows_of(step)
+        return self._new_batch(self._run.rows, rows, self._rollouts, step, step - 1, Metrics())
+
+    def _rows_of(self, step: int) -> Sequence[int]:
+        config, rows = self._run.config, len(self._run.rows)
+        return rows_for_step(rows, config.train.batch_size, config.seed, step, config.data.shuffle)
 
     def _pauses_after(self, step: int) -> bool:
         last = step == self._run.config.train.steps

@@ -1,16 +1,17 @@
 """One pass of a schedule over a batch of rows, as the master knows it: metadata only."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from itertools import chain, count
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from runtime.control.dispatch import Requests, Task
 from runtime.control.dp_split import DpSplit
+from runtime.control.rollouts import Rollouts
 from runtime.data.rows import Rows
-from runtime.transport.requests import Reply, Request
+from runtime.transport.requests import Advance, Reply, Request
 from search.plan.batching import divide
 from search.plan.graph import RESPONSE, Call, Graph, Kind
 from search.plan.placement import Layout
@@ -35,24 +36,22 @@ class StepState:
     `step` counts from 1 in training, and down from -1 over the batches of an evaluation.
     """
 
-    _ids = count()
-
     def __init__(
         self,
         graph: Graph,
         data: Rows,
         rows: Sequence[int],
+        rollouts: Rollouts,
         step: int,
         steps_done: int,
         metrics: Metrics,
         *,
         devices: int,
         minibatches: int,
-        max_new_tokens: int,
     ) -> None:
         self._graph, self._data, self._rows = graph, data, np.array(rows)
-        self.id, self.step, self._steps_done = next(self._ids), step, steps_done
-        self._minibatches, self._max_new_tokens = minibatches if step > 0 else 1, max_new_tokens
+        self.step, self._steps_done, self._rollouts = step, steps_done, rollouts
+        self._minibatches = minibatches if step > 0 else 1
         self.tasks: dict[Task, Action] = {}
         self.metrics = metrics
         self.logged_samples: list[dict[str, Any]] = []
@@ -62,6 +61,14 @@ class StepState:
         # By sample: for each model call the rank with its keys, and for a key of tokens the length.
         self._holders: dict[str, np.ndarray] = {}
         self._lengths: dict[str, np.ndarray] = {}
+        self._generating = [call for call in graph.calls.values() if call.kind is Kind.GENERATE]
+        for call in self._generating:
+            # The rounds fill these arrays in place, before any other call reads them.
+            rollout = rollouts.of(step, call.name)
+            self._holders[call.name], self._lengths[call.response] = (
+                rollout.holders,
+                rollout.lengths,
+            )
         # Calls on the same tokens with the same dp share one split.
         self._splits: dict[tuple[Any, ...], DpSplit] = {}
 
@@ -77,25 +84,29 @@ class StepState:
             if task.issued is not None and action.verb is Verb.CALL
         )
 
-    def requests(self, action: Action, state: dict[str, Any], oldest_batch: int) -> Requests:
+    def requests(self, action: Action, state: dict[str, Any], finished_step: int) -> Requests:
         """Each dp replica's ranks, with the fields of its `Request`."""
         call, writers = self._graph.calls[action.call], self._graph.writers
         common = Request(
             action=action.name,
-            batch=self.id,
-            oldest_batch=oldest_batch,
             step=self.step,
+            finished_step=finished_step,
             steps_done=self._steps_done,
             state=state if call.kind is Kind.FUNCTION else {},
         )
         if action.verb is not Verb.CALL or not call.takes_samples:
             return [(action.devices, vars(common))]
         layout = self._layout(action)
-        read = {writers[key] for key in call.inputs if key in writers}
-        holders = {name: ranks for name, ranks in self._holders.items() if name in read}
+        if call.kind is Kind.GENERATE:
+            shares = self._rollouts.begin_round(self.step, call, layout.dp)
+            fields: Iterable[dict[str, Any]] = ({"shares": own} for own in shares)
+        else:
+            read = {writers[key] for key in call.inputs if key in writers}
+            holders = {name: ranks for name, ranks in self._holders.items() if name in read}
+            fields = self._split(call, layout.dp).fields(holders)
         replicas = np.reshape(layout.devices, (layout.pp, layout.dp, layout.tp)).swapaxes(0, 1)
-        fields = (vars(common) | own for own in self._split(call, layout.dp).fields(holders))
-        return zip(replicas.reshape(layout.dp, -1).tolist(), fields, strict=True)
+        requests = (vars(common) | own for own in fields)
+        return zip(replicas.reshape(layout.dp, -1).tolist(), requests, strict=True)
 
     def collect(self, action: Action, task: Task) -> None:
         """Notes what a finished task wrote and measured."""
@@ -110,8 +121,18 @@ class StepState:
                 self.metrics.totals[prefix + name] += total
             self.peak_bytes[rank] = max(self.peak_bytes[rank], reply.peak_bytes)
             self.logged_samples = self.logged_samples or reply.logged_samples
-        if action.verb is Verb.CALL and call.writes:
+            self._rollouts.end_round(self.step, rank, map(Advance._make, reply.advances))
+        if action.verb is Verb.CALL and call.writes and call.kind is not Kind.GENERATE:
             self._note_keys(call, self._layout(action), task)
+
+    def tally_answers(self) -> None:
+        """Adds the metrics of the batch's answers, in whichever rounds they were sampled."""
+        if self._generating:
+            call = min(self._generating, key=lambda call: call.response != RESPONSE)
+            rollout, means = self._rollouts.of(self.step, call.name), self.metrics.means
+            means["cut_off_share"] += ((~rollout.ended).sum(), len(rollout.ended))
+            if self.step > 0:
+                means["staleness"] += (rollout.age, rollout.lengths.sum())
 
     def lengths(self) -> tuple[np.ndarray, np.ndarray]:
         """The tokens of each sample's prompt, and of its response: two arrays of [samples]."""
@@ -139,14 +160,10 @@ class StepState:
     def _split(self, call: Call, dp: int) -> DpSplit:
         """Balances the call's samples over its replicas by their tokens."""
         each, parts = call.samples_per_row, self._minibatches if call.kind is Kind.TRAIN else 1
-        whole, generates = self._graph.keeps_rows_whole(call), call.kind is Kind.GENERATE
-        key = (call.response, generates, call.uses_prompt, whole, parts, dp)
+        whole = self._graph.keeps_rows_whole(call)
+        key = (call.response, call.uses_prompt, whole, parts, dp)
         if key not in self._splits:
-            responses = (
-                np.full(len(self._rows) * each, self._max_new_tokens)
-                if generates
-                else self._response_lengths(call.response)
-            )
+            responses = self._response_lengths(call.response)
             prompts = self._data.prompt_lengths[self._rows] * call.uses_prompt
             places = divide(
                 prompts, responses, each, whole_rows=whole, minibatch_count=parts, dp=dp

@@ -26,6 +26,8 @@ def generate(
     """
     if not sequences:
         return
+    for each in (each for each in sequences if each.tokens):  # A begun one shares no blocks.
+        each.row = (each.row, each.sample)
     sizes = stage.device.sizes
     blocks = BlockManager(
         sequences, params.max_new_tokens, sizes.block_size, placement.cache_tokens

@@ -50,9 +50,14 @@ class ModelRunner:
     def prefill(self, sequences: list[Sequence], max_tokens: int) -> None:
         """Writes the prompts to the KV cache, in packed micro-batches. It samples nothing."""
         units = [
-            Unit(samples=(n,), row=n, prompt_tokens=each.num_prefilled, response_tokens=0)
+            Unit(
+                samples=(n,),
+                row=n,
+                prompt_tokens=each.num_prefilled + len(each.tokens),
+                response_tokens=0,
+            )
             for n, each in enumerate(sequences)
-            if each.num_prefilled
+            if each.num_prefilled or each.tokens
         ]
         for batch in micro_batches(units, max_tokens):
             self._prefill_batch([sequences[unit.row] for unit in batch])
@@ -142,8 +147,11 @@ class ModelRunner:
 
     def _prefill_batch(self, sequences: list[Sequence]) -> None:
         stage, size = self._stage, self.kv_cache.block_size
-        prompts = pack([(each.prompt[:-1], []) for each in sequences])
-        blocks = [each.block_table[np.arange(each.num_prefilled) // size] for each in sequences]
+        prompts = pack([(np.array([*each.prompt, *each.tokens][:-1]), []) for each in sequences])
+        blocks = [
+            each.block_table[np.arange(each.num_prefilled + len(each.tokens)) // size]
+            for each in sequences
+        ]
         slots = np.concatenate(blocks, dtype=np.int64) * size + prompts.positions % size
         context = self.kv_cache.writing(stage.context_of(prompts), stage.device.tensor(slots))
         hidden = stage.receive(prompts)

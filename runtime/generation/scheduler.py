@@ -40,11 +40,14 @@ class Scheduler:
     ) -> None:
         """Appends a round's [running, steps] tokens up to each one's end, and frees those ended."""
         for sequence, new, new_logprobs in zip(self.running, tokens, logprobs, strict=True):
-            new = new[: params.max_new_tokens - len(sequence.tokens)]
+            forced = sequence.forced_length or params.max_new_tokens
+            limit = min(params.max_new_tokens, sequence.max_tokens, forced)
+            new = new[: limit - len(sequence.tokens)]
             ends = [n + 1 for n, token in enumerate(new) if token in params.end_tokens]
             kept = min(ends, default=len(new))
             sequence.tokens += new[:kept]
             sequence.logprobs += new_logprobs[:kept]
-            sequence.finished = bool(ends) or len(sequence.tokens) == params.max_new_tokens
+            sequence.ended = bool(ends) or len(sequence.tokens) == sequence.forced_length
+            sequence.finished = sequence.ended or len(sequence.tokens) == limit
         self._blocks.deallocate([each for each in self.running if each.finished])
         self.running = [each for each in self.running if not each.finished]

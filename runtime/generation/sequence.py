@@ -1,6 +1,8 @@
 """One response, while it is generated."""
 
 import hashlib
+import sys
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,15 +14,21 @@ class Sequence:
 
     # Its number among the step's samples.
     sample: int
-    # Its prompt's index in the step's batch. Sequences of one prompt are neighbours.
-    row: int
+    # Names its prompt, such as by step and row. Sequences of one prompt are neighbours.
+    row: Hashable
     prompt: np.ndarray
     # Seeds its sampling noise; see `sequence_seed`.
     seed: int
+    # It pauses at this many tokens, if that is before `max_new_tokens`.
+    max_tokens: int = sys.maxsize
+    # For benchmarks: it ends at this many tokens, as if with an end token.
+    forced_length: int | None = None
     block_table: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    # It has left the engine; `ended` says that this was not at a limit.
     finished: bool = False
+    ended: bool = False
 
     @property
     def num_prefilled(self) -> int:

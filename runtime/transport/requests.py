@@ -1,7 +1,28 @@
 """What the master and the workers tell each other. All of it travels as JSON."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+
+class RolloutId(NamedTuple):
+    """The answers of one generate call for one step."""
+
+    step: int
+    call: str
+
+    def __str__(self) -> str:
+        return f"{self.step}/{self.call}"
+
+
+class Advance(NamedTuple):
+    """How far some answers of a rollout have got. As JSON it is a list."""
+
+    step: int
+    call: str
+    samples: list[int]
+    lengths: list[int]
+    # 1 after an end token or a stop string.
+    ended: list[int]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -9,12 +30,11 @@ class Request:
     """The master's request to run an action, on one batch of rows."""
 
     action: str
-    # The batch's id, under which the sample store files its keys.
-    batch: int
-    # All batches before this one have ended, and their keys can go.
-    oldest_batch: int
-    # For an evaluation, minus the number of its batch: all evaluations sample with the same noise.
+    # The sample store files the batch's keys under it. For an evaluation, it is minus the number
+    # of its batch: all evaluations sample with the same noise.
     step: int
+    # The keys of this training step and of all before it can go.
+    finished_step: int = 0
     # The training steps before this batch.
     steps_done: int = 0
     # A rank is told only of its dp replica's samples. They ascend, minibatch after minibatch.
@@ -25,6 +45,10 @@ class Request:
     holders: dict[str, list[int]] = field(default_factory=dict)
     # The algorithm's state, for a function call.
     state: dict[str, Any] = field(default_factory=dict)
+    # A generate call works on several batches. Each share has that batch's `step`, `minibatches`,
+    # `rows` and `holders`, and `max_tokens`, the length at which its answers pause.
+    shares: list[dict[str, Any]] = field(default_factory=list)
+    max_tokens: int = 0
 
     @property
     def evaluating(self) -> bool:
@@ -35,7 +59,9 @@ class Request:
 class Reply:
     """One rank's result of a `Request`: metadata only, as the keys stay in its sample store."""
 
-    # If it wrote tokens, the lengths of its samples, in ascending order of the samples.
+    # If it generated: an entry for each share.
+    advances: list[Advance] = field(default_factory=list)
+    # If it wrote tokens on the host: the lengths of its samples, in their order.
     lengths: list[int] = field(default_factory=list)
     # Means as a sum and a count; totals are only added up.
     means: dict[str, tuple[float, float]] = field(default_factory=dict)

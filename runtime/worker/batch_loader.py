@@ -68,7 +68,7 @@ class BatchLoader:
             for key, at in sources.items()
             if key not in graph.data_keys
         }
-        found = self._store.fetch(self.request.batch, call.name, stored, readers)
+        found = self._store.fetch(self.request.step, call.name, stored, readers)
         for key in sources.keys() - stored.keys():
             found[key] = {n: self._from_data(key, n) for n in sources[key]}
         return Samples(

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from conf.errors import InputError
 from conf.log import log
+from runtime.checkpoint.answers import Answers, holds_answers, read_answers, write_answers
 from runtime.checkpoint.contents import CheckpointReader, write_rank_file
 from runtime.checkpoint.export import Export
 from runtime.checkpoint.manifest import Manifest, describe, draft_folder, parse_manifest, publish
@@ -20,7 +21,9 @@ from runtime.distributed.network import Network
 from runtime.folder import RunFolder
 from runtime.stored import DISK_FULL
 from runtime.transport.mpi import MASTER
+from runtime.transport.requests import RolloutId
 from runtime.worker.model_registry import ModelRegistry
+from runtime.worker.rollout_store import RolloutStore
 
 Result = dict[str, Any]
 
@@ -33,6 +36,7 @@ class CheckpointIO:
         folder: RunFolder,
         network: Network,
         models: ModelRegistry,
+        rollouts: RolloutStore,
         exports: dict[str, Export],
         *,
         keep: int,
@@ -40,7 +44,9 @@ class CheckpointIO:
     ) -> None:
         self._folder, self._network, self._models, self._exports = folder, network, models, exports
         self._checkpoints, self._keep, self._stored_config = folder.checkpoints, keep, stored_config
+        self._rollouts = rollouts
         self._snapshot: dict[str, Tensor] = {}
+        self._answers: dict[RolloutId, Answers] = {}
         self._sources: dict[str, str] = {}
 
     def verify(self, checkpoint: str) -> Result:
@@ -57,8 +63,22 @@ class CheckpointIO:
             self._sources = self._folder.load_sources()
         return {}
 
-    def snapshot(self, last: bool) -> Result:
-        """Copies to the host, so that training goes on during the write. The `last` needs none."""
+    def load_answers(self, checkpoint: str) -> Result:
+        """Reads this rank's share of the begun answers, and tells how far they are."""
+        folder, network = self._checkpoints / checkpoint, self._network
+        files = sorted(filter(holds_answers, parse_manifest(folder).files))
+        read = (read_answers(folder / name) for name in files[network.rank :: network.size])
+        return {"advances": [self._rollouts.put(*item) for each in read for item in each.items()]}
+
+    def snapshot(self, last: bool, answers: list[tuple[int, str, list[int]]]) -> Result:
+        """Copies to the host, so that training goes on during the write. The `last` needs none.
+
+        `answers` are the begun ones that this rank holds, as step, call and samples.
+        """
+        rank = self._network.rank
+        for step, call, samples in answers:
+            key = RolloutId(step, call)
+            self._answers[key] = self._rollouts.fetch(key, dict.fromkeys(samples, rank), [rank])
         self._snapshot = self._models.to_save()
         if not last:
             for name, view in self._snapshot.items():
@@ -66,9 +86,10 @@ class CheckpointIO:
         return {model: each.optimizer.updates for model, each in self._models.trainers.items()}
 
     def write(self, step: int) -> Result:
-        snapshot, self._snapshot = self._snapshot, {}
+        snapshot, answers, rank = self._snapshot, self._answers, self._network.rank
+        self._snapshot, self._answers = {}, {}
         with _writing(draft := draft_folder(self._checkpoints, step), "The checkpoint"):
-            return write_rank_file(draft, self._network.rank, snapshot)
+            return write_rank_file(draft, rank, snapshot) | write_answers(draft, rank, answers)
 
     def publish(self, **manifest: Any) -> Result:
         homes = self._models.home_layouts

@@ -73,7 +73,7 @@ class HostCalls:
             extras,
         )
         if loader.call.response == RESPONSE:
-            self._extras[loader.request.batch] = extras
+            self._extras[loader.request.step] = extras
             reply.means = {name: (float(a), float(b)) for name, (a, b) in means.items()}
         return {key: dict(enumerate(scores[:, None])) for key in loader.call.writes}
 
@@ -90,7 +90,7 @@ class HostCalls:
         if main:
             reply.totals["invalid_rewards"] = len(reward) - len(valid)
             reply.means["no_spread_share"] = _zero_std_groups(reward, loader.call.samples_per_row)
-            extras = self._extras.pop(loader.request.batch, [])
+            extras = self._extras.pop(loader.request.step, [])
             if not loader.request.evaluating:
                 reply.logged_samples = _logged_samples(loader, _responses(samples), reward)
                 for line, extra in zip(reply.logged_samples, extras, strict=False):

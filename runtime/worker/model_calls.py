@@ -1,20 +1,14 @@
-"""The calls that run on devices. Each dp replica works on the samples that it is given."""
+"""Infer and train calls. Each dp replica works on the samples that it is given."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from types import ModuleType
-
-import numpy as np
 
 from conf.sections import Train
 from runtime.algorithms.loading import load_function
 from runtime.distributed.mesh import Mesh
 from runtime.distributed.network import Network
-from runtime.generation.cuda_graphs import CudaGraphs
-from runtime.generation.engine import generate
-from runtime.generation.sequence import Sequence, sequence_seed
 from runtime.inference import infer
-from runtime.kernels.sampling_params import SamplingParams
 from runtime.loss_head import LossHead
 from runtime.model.stage import Stage
 from runtime.samples import Results
@@ -24,7 +18,7 @@ from runtime.worker.batch_loader import BatchLoader
 from runtime.worker.model_registry import ModelRegistry
 from runtime.worker.sample_store import Columns
 from search.plan.batching import Unit, micro_batches
-from search.plan.graph import RESPONSE, Kind
+from search.plan.graph import Kind
 from search.plan.placement import Placement
 from search.plan.schedule import Action
 
@@ -38,14 +32,12 @@ class ModelCalls:
     placements: Mapping[str, Placement]
     # The algorithm's Python module, which has the calls' functions.
     module: ModuleType
-    seed: int
-    sampling: SamplingParams
-    eval_temperature: float | None
+    # The temperature of all log-probs.
+    temperature: float
     train: Train
     # By model: its peak learning rate if that is not `train.lr`; a reward model's pad token.
     lrs: Mapping[str, float | None]
     pad_tokens: Mapping[str, int | None]
-    _cuda_graphs: dict[str, CudaGraphs] = field(default_factory=dict)
 
     def perform(self, action: Action, loader: BatchLoader) -> tuple[Columns, Reply]:
         """Runs a call. One rank of each replica returns the keys that it wrote, and reports."""
@@ -57,45 +49,7 @@ class ModelCalls:
             return {}, Reply()
         if call.kind is Kind.TRAIN and not loader.request.evaluating:
             return {}, self._train(mesh, loader)
-        run = self._generate if call.kind is Kind.GENERATE else self._infer
-        return run(Stage(weights, mesh), loader)
-
-    def _generate(self, stage: Stage, loader: BatchLoader) -> tuple[Columns, Reply]:
-        call, mesh = loader.call, stage.mesh
-        sequences = [
-            Sequence(
-                sample=sample,
-                row=sample // call.samples_per_row,
-                prompt=loader.prompt(sample // call.samples_per_row),
-                seed=sequence_seed(self.seed, loader.request.step, call.name, sample),
-            )
-            for sample in loader.sample_ids
-        ]
-        sampling = self._sampling(loader, stage.spec.vocab)
-        graphs = self._cuda_graphs.setdefault(call.name, CudaGraphs(mesh))
-        generate(stage, sequences, sampling, self.placements[call.name], graphs)
-        if not mesh.keeps_results:
-            return {}, Reply()
-        ended = {s.sample: np.array([s.tokens[-1] in sampling.end_tokens]) for s in sequences}
-        outputs: Columns = {
-            "tokens": {s.sample: np.array(s.tokens, np.int32) for s in sequences},
-            "logprobs": {s.sample: np.array(s.logprobs, np.float32) for s in sequences},
-            "ended": ended,
-        }
-        reply = Reply()
-        if call.response == RESPONSE:
-            reply.means["cut_off_share"] = (sum(not e[0] for e in ended.values()), len(ended))
-        return {key: outputs[output] for key, output in call.writes.items()}, reply
-
-    def _sampling(self, loader: BatchLoader, vocab: int) -> SamplingParams:
-        temperature, top_k = self.sampling.temperature, self.sampling.top_k
-        if loader.request.evaluating and self.eval_temperature is not None:
-            temperature = self.eval_temperature
-        return replace(
-            self.sampling,
-            temperature=0.0 if loader.call.greedy else temperature,
-            top_k=top_k if top_k < vocab else 0,
-        )
+        return self._infer(Stage(weights, mesh), loader)
 
     def _infer(self, stage: Stage, loader: BatchLoader) -> tuple[Columns, Reply]:
         loss_head = self._loss_head(stage.mesh, loader)
@@ -133,6 +87,6 @@ class ModelCalls:
             samples=loader.samples(readers, tokens_only=not mesh.last),
             results=Results(loader.call),
             fn=load_function(self.module, loader.call.fn) if loader.call.fn else None,
-            temperature=self.sampling.logprob_temperature,
+            temperature=self.temperature,
             pad_token=self.pad_tokens.get(loader.call.model or ""),
         )

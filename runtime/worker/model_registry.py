@@ -8,6 +8,7 @@ after it. Where a rank has the same shard in both layouts, the home's memory ser
 import math
 from collections.abc import Iterator
 from pathlib import Path
+from threading import Lock
 
 import torch
 from torch import Tensor
@@ -56,6 +57,9 @@ class ModelRegistry:
         self.home_layouts = homes(graph, plan)
         self._homes: dict[str, Weights] = {}
         self._copies: dict[tuple[str, Layout], Weights] = {}
+        # Double buffering: the next version, which arrives while a call still reads the copy.
+        self._next_copies: dict[tuple[str, Layout], Weights] = {}
+        self._copies_lock = Lock()
         self._reallocations: dict[tuple[str, Layout], Reallocation] = {}
         self._offloaded = {m for m in graph.models if plan.calls[graph.home_call(m)].offload}
         self.trainers: dict[str, Trainer] = {}
@@ -96,20 +100,29 @@ class ModelRegistry:
                         self.offload(model)
 
     def weights(self, model: str, layout: Layout) -> Weights:
-        at_home = shares_memory(self.home_layouts[model], layout, self._rank)
-        return self._homes[model] if at_home else self._copies[model, layout]
+        if shares_memory(self.home_layouts[model], layout, self._rank):
+            return self._homes[model]
+        with self._copies_lock:
+            self._advance_copy(model, layout)
+            return self._copies[model, layout]
 
     def reallocate(self, model: str, layout: Layout) -> int:
-        """Fills the copy in `layout`, along with all its peers. Returns the bytes received."""
-        at_home = shares_memory(self.home_layouts[model], layout, self._rank)
+        """Fills a copy in `layout`, along with all its peers. Returns the bytes received."""
+        at_home, copy = shares_memory(self.home_layouts[model], layout, self._rank), None
         if self._rank in layout.devices and not at_home:
-            self._copies[model, layout] = self._new_weights(model, layout)
-        home, copy = self._homes.get(model), self._copies.get((model, layout))
-        return self._reallocations[model, layout].run(self._network, home, copy)
+            with self._copies_lock:
+                self._advance_copy(model, layout)
+                if (model, layout) in self._copies:
+                    copy = Weights(self.specs[model], layout, self._rank, self._network.device)
+                    self._next_copies[model, layout] = copy
+                else:
+                    copy = self._copies[model, layout] = self._new_weights(model, layout)
+        return self._reallocations[model, layout].run(self._network, self._homes.get(model), copy)
 
     def free_copy(self, model: str, layout: Layout) -> None:
-        if copy := self._copies.pop((model, layout), None):
-            copy.buffer.release()
+        with self._copies_lock:
+            if copy := self._copies.pop((model, layout), None):
+                copy.buffer.release()
 
     def update_ema(self, model: str, source: Weights, rate: float) -> None:
         """Moves the model `rate` of the way to `source`, which holds the same shard."""
@@ -151,6 +164,18 @@ class ModelRegistry:
             Interval(WEIGHT, piece, start, self._masters[model].content[whole])
             for piece, start, whole, _ in self._homes[model].arrangement.overlaps(dp_rank)
         )
+
+    def _advance_copy(self, model: str, layout: Layout) -> None:
+        """Once the copy is freed, the next takes its place, at the address that graphs know."""
+        if (model, layout) in self._copies or (model, layout) not in self._next_copies:
+            return
+        copy = arrived = self._next_copies.pop((model, layout))
+        if self._network.device.captures:
+            copy = self._new_weights(model, layout)
+            copy.flat.copy_(arrived.flat)
+            self._network.device.synchronize()  # The other lane's stream may read it next.
+            arrived.buffer.release()
+        self._copies[model, layout] = copy
 
     def _new_weights(self, model: str, layout: Layout) -> Weights:
         """Empty weights. If they generate and are freed between calls, they get an arena (a fixed

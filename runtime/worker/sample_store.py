@@ -13,7 +13,7 @@ Columns = dict[str, dict[int, np.ndarray]]
 
 
 class SampleStore:
-    """The keys that this rank's calls wrote, in host memory, by batch."""
+    """The keys that this rank's calls wrote, in host memory, by batch: `Request.step`."""
 
     def __init__(self, transport: Transport) -> None:
         self._transport, self.last_rank = transport, transport.size - 1
@@ -22,11 +22,15 @@ class SampleStore:
         self._replies: dict[tuple[int, str, int], Future[Message]] = {}
 
     def put(self, batch: int, columns: Columns) -> None:
-        self._batches[batch].update(columns)
+        """Adds to the samples that each key has, as a step's answers end in several rounds."""
+        for key, column in columns.items():
+            self._batches[batch].setdefault(key, {}).update(column)
 
-    def forget_before(self, batch: int) -> None:
-        for older in [each for each in list(self._batches) if each < batch]:
-            self._batches.pop(older, None)
+    def forget(self, finished_step: int, current: int) -> None:
+        """Drops the finished steps, and an evaluation's batches, which run one at a time."""
+        for batch in list(self._batches):
+            if batch <= finished_step and batch != current:
+                self._batches.pop(batch, None)
 
     def fetch(
         self, batch: int, call: str, wanted: Mapping[str, Mapping[int, int]], readers: Sequence[int]

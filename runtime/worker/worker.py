@@ -1,7 +1,7 @@
 """Carries out the master's tasks, each on its lane's thread."""
 
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -14,9 +14,11 @@ from runtime.checkpoint.export import Export
 from runtime.context import RunContext
 from runtime.data.tokenizer import TEMPLATE
 from runtime.devices.device import use_threads
+from runtime.distributed.mesh import Mesh
 from runtime.distributed.network import Network
 from runtime.errors import is_out_of_memory
 from runtime.kernels.sampling_params import SamplingParams
+from runtime.model.stage import Stage
 from runtime.rewards.padding import pad_token
 from runtime.rewards.pool import RewardPool
 from runtime.rewards.retokenize import Retokenizer
@@ -24,12 +26,15 @@ from runtime.rewards.trainer_state import trainer_state
 from runtime.transport.requests import Reply, Request
 from runtime.worker.batch_loader import BatchLoader
 from runtime.worker.checkpoint_io import CheckpointIO
+from runtime.worker.generate_calls import GenerateCalls
 from runtime.worker.host_calls import HostCalls
 from runtime.worker.model_calls import ModelCalls
 from runtime.worker.model_registry import ModelRegistry
+from runtime.worker.rollout_store import RolloutStore
 from runtime.worker.sample_store import SampleStore
-from search.plan.graph import HeadKind, Kind
+from search.plan.graph import Call, HeadKind, Kind
 from search.plan.schedule import Action, Lane, Verb
+from search.plan.workload import lognormal_lengths
 
 
 class Worker:
@@ -49,10 +54,18 @@ class Worker:
             seed=run.config.seed,
             bucket_mb=run.config.runtime.bucket_mb,
         )
+        self._network, rollouts = network, RolloutStore(run.graph, store)
         self._model_calls = _model_calls(run, network, self._models, module)
+        self._generate_calls = _generate_calls(run, rollouts)
         keep, stored = run.config.checkpoint.keep, asdict(run.config)
         self._checkpoints = CheckpointIO(
-            run.folder, network, self._models, _exports(run), keep=keep, stored_config=stored
+            run.folder,
+            network,
+            self._models,
+            rollouts,
+            _exports(run),
+            keep=keep,
+            stored_config=stored,
         )
 
     def enter_lane(self, lane: str) -> AbstractContextManager[Any]:
@@ -83,7 +96,7 @@ class Worker:
             self._host_calls.pool.close()
 
     def _act(self, request: Request) -> Reply:
-        self._store.forget_before(request.oldest_batch)
+        self._store.forget(request.finished_step, request.step)
         schedule = self._run.eval_schedule if request.evaluating else self._run.schedule
         action = next(action for action in schedule if action.name == request.action)
         reply = self._call(action, request) if action.verb is Verb.CALL else self._move(action)
@@ -93,21 +106,29 @@ class Worker:
         return reply
 
     def _call(self, action: Action, request: Request) -> Reply:
-        run, call = self._run, self._run.graph.calls[action.call]
-        data = run.eval_rows if request.evaluating else run.rows
-        loader = BatchLoader(request, call, run.graph, data, self._store, run.options)
-        if action.model and action.layout:
-            columns, reply = self._model_calls.perform(action, loader)
-            if action.frees_copy:
-                self._models.free_copy(action.model, action.layout)
-        else:
+        call = self._run.graph.calls[action.call]
+        if not (action.model and action.layout):
             assert self._host_calls
-            columns, reply = self._host_calls.perform(loader)
-        self._store.put(request.batch, columns)
+            columns, reply = self._host_calls.perform(self._loader(request, call))
+        elif call.kind is Kind.GENERATE:
+            weights = self._models.weights(action.model, action.layout)
+            stage = Stage(weights, Mesh(self._network, action.layout))
+            shares = [self._loader(replace(request, **share), call) for share in request.shares]
+            columns, reply = {}, self._generate_calls.perform(stage, call, request, shares)
+        else:
+            columns, reply = self._model_calls.perform(action, self._loader(request, call))
+        if action.model and action.layout and action.frees_copy:
+            self._models.free_copy(action.model, action.layout)
+        self._store.put(request.step, columns)
         for key, column in columns.items():
             if call.writes[key] == "tokens":
-                reply.lengths = [len(column[sample]) for sample in loader.sample_ids]
+                reply.lengths = [len(tokens) for tokens in column.values()]
         return reply
+
+    def _loader(self, request: Request, call: Call) -> BatchLoader:
+        run = self._run
+        data = run.eval_rows if request.evaluating else run.rows
+        return BatchLoader(request, call, run.graph, data, self._store, run.options)
 
     def _move(self, action: Action) -> Reply:
         """An action that only moves weights."""
@@ -130,27 +151,42 @@ class Worker:
         )
 
 
-def _model_calls(
-    run: RunContext, network: Network, models: ModelRegistry, module: ModuleType
-) -> ModelCalls:
-    config, graph, inputs, generation = run.config, run.graph, run.inputs, run.config.generation
-    return ModelCalls(
-        models=models,
-        network=network,
+def _temperature(run: RunContext) -> float:
+    """All log-probs are scaled as the sampler's are, so that they compare."""
+    return (run.graph.has(Kind.GENERATE) and run.config.generation.temperature) or 1.0
+
+
+def _generate_calls(run: RunContext, rollouts: RolloutStore) -> GenerateCalls:
+    config, generation, workload = run.config, run.config.generation, run.config.workload
+    forced = workload.force_lengths and workload.response_tokens
+    return GenerateCalls(
+        rollouts=rollouts,
         placements=run.plan.calls,
-        module=module,
         seed=config.seed,
         sampling=SamplingParams(
             max_new_tokens=generation.max_new_tokens,
             min_new_tokens=generation.min_new_tokens,
             temperature=generation.temperature,
-            # All log-probs are scaled as the sampler's are, so that they compare.
-            logprob_temperature=(graph.has(Kind.GENERATE) and generation.temperature) or 1.0,
+            logprob_temperature=_temperature(run),
             top_k=generation.top_k,
             top_p=generation.top_p,
-            end_tokens=tuple(inputs.end_tokens),
+            end_tokens=() if forced else tuple(run.inputs.end_tokens),
         ),
         eval_temperature=config.eval.temperature,
+        forced_lengths=lognormal_lengths(forced, workload.response_spread) if forced else (),
+    )
+
+
+def _model_calls(
+    run: RunContext, network: Network, models: ModelRegistry, module: ModuleType
+) -> ModelCalls:
+    config, graph, inputs = run.config, run.graph, run.inputs
+    return ModelCalls(
+        models=models,
+        network=network,
+        placements=run.plan.calls,
+        module=module,
+        temperature=_temperature(run),
         train=config.train,
         lrs={model: config.models[model].lr for model in graph.trained},
         pad_tokens={

@@ -3,13 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from statistics import NormalDist
 
 import numpy as np
 
 from search.costs.curve import Numbers
-
-_LEVELS = (np.arange(256) + 0.5) / 256
+from search.plan.workload import LEVELS, lognormal_lengths
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,24 +20,22 @@ class Lengths:
 
     @staticmethod
     def fixed(tokens: int) -> "Lengths":
-        return Lengths(np.full(len(_LEVELS), float(tokens)), tokens, tokens)
+        return Lengths(np.full(len(LEVELS), float(tokens)), tokens, tokens)
 
     @staticmethod
     def of(lengths: np.ndarray) -> "Lengths":
-        quantiles = np.quantile(lengths, _LEVELS, method="inverted_cdf").astype(float)
+        quantiles = np.quantile(lengths, LEVELS, method="inverted_cdf").astype(float)
         return Lengths(quantiles, int(lengths.min()), int(lengths.max()))
 
     @staticmethod
     def through(points: Sequence[float]) -> "Lengths":
         """From evenly spaced quantiles, the shortest length first and the longest last."""
-        quantiles = np.interp(_LEVELS, np.linspace(0, 1, len(points)), points)
+        quantiles = np.interp(LEVELS, np.linspace(0, 1, len(points)), points)
         return Lengths(quantiles, int(points[0]), int(points[-1]))
 
     @staticmethod
     def lognormal(mean: int, std_share: float) -> "Lengths":
-        sigma = np.sqrt(np.log1p(std_share**2))
-        draws = np.exp(sigma * np.array([NormalDist().inv_cdf(level) for level in _LEVELS]))
-        return Lengths.of(np.maximum(1, np.round(draws * mean / draws.mean())))
+        return Lengths.of(np.array(lognormal_lengths(mean, std_share)))
 
     def within(self, shortest: int, longest: int) -> "Lengths":
         """The same lengths, where any from `shortest` to `longest` may occur and no others."""
@@ -68,13 +64,13 @@ class Lengths:
     def sample(self, random: np.random.Generator, count: int) -> np.ndarray:
         """Evenly spaced quantiles in a random order, so that even a few have the right mean."""
         levels = (random.permutation(count) + 0.5) / count
-        return np.interp(levels, _LEVELS, self.quantiles).round().astype(int)
+        return np.interp(levels, LEVELS, self.quantiles).round().astype(int)
 
     def share_over(self, tokens: Numbers) -> Numbers:
-        return 1 - np.searchsorted(self.quantiles, tokens, side="right") / len(_LEVELS)
+        return 1 - np.searchsorted(self.quantiles, tokens, side="right") / len(LEVELS)
 
 
 @lru_cache(maxsize=4096)
 def _longest_of(lengths: Lengths, count: int) -> float:
-    chances = np.diff(np.linspace(0, 1, len(_LEVELS) + 1) ** count)
+    chances = np.diff(np.linspace(0, 1, len(LEVELS) + 1) ** count)
     return float(chances @ lengths.quantiles)

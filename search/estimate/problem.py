@@ -94,6 +94,8 @@ class Problem:
         generation, given = self.config.generation, self._given_responses
         longest = max(generation.max_new_tokens, self.config.workload.response_tokens or 0)
         shortest = min(generation.min_new_tokens + 1, longest)
+        if given and self.config.workload.force_lengths:
+            return given.within(min(given.min, limit := generation.max_new_tokens), limit)
         if self.config.data.path == "synthetic":  # It has no end token.
             return Lengths.fixed(generation.max_new_tokens)
         if given:

@@ -94,7 +94,7 @@ class Timeline:
             lives = [(filler + n * count, freer + n * count) for n in range(_STEPS)]
             for row in range(count):
                 number = row + 2 * count
-                held[row, column] = any(
+                held[row, column] = sum(
                     not (ended[begin] >> number & 1 or ended[number] >> end & 1)
                     for begin, end in lives
                 )

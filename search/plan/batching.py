@@ -90,6 +90,13 @@ def divide(
     return places.repeat(together)
 
 
+def balance_answers(
+    rows: np.ndarray, prompt_tokens: np.ndarray, response_tokens: np.ndarray, parts: int
+) -> np.ndarray:
+    """Each answer's part, for any answers of ascending `rows`. All arrays are [answers]."""
+    return _PrefixSums(rows, prompt_tokens, response_tokens).balance(parts)
+
+
 def balance(units: list[Unit], parts: int) -> list[list[Unit]]:
     """`parts` lists, some perhaps empty, the largest with as few tokens as we can find."""
     balanced: list[list[Unit]] = [[] for _ in range(parts)]

@@ -10,10 +10,13 @@ from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 
 from conf.errors import InputError, suggestion
+from search.plan.staleness import Staleness
 
 RESPONSE = "response"
 RESPONSE_MASK = "response_mask"
 RESPONSES_PER_ROW = {"prompts": 0, "completions": 1, "pairs": 2}
+# The outputs of a generate call.
+GENERATED = ("tokens", "logprobs", "ended")
 
 
 class HeadKind(StrEnum):
@@ -94,6 +97,8 @@ class Graph:
     heads: dict[str, HeadKind]
     # Its tokenizer reads the data, and its metrics have no prefix.
     main_model: str
+    # How many steps ahead the generate calls work.
+    staleness: Staleness = Staleness()
 
     def has(self, kind: Kind) -> bool:
         return any(call.kind is kind for call in self.calls.values())

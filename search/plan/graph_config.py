@@ -7,7 +7,8 @@ from conf.convert import check_names, convert
 from conf.errors import InputError, suggestion
 from conf.schema import Config
 from conf.sections import ROLES
-from search.plan.graph import RESPONSE, RESPONSES_PER_ROW, Call, Graph, HeadKind, Kind
+from search.plan.graph import GENERATED, RESPONSE, RESPONSES_PER_ROW, Call, Graph, HeadKind, Kind
+from search.plan.staleness import Staleness
 
 _FIELDS = {
     Kind.GENERATE: ("model", "writes", "greedy"),
@@ -41,6 +42,8 @@ def build_graph(config: Config, *, retokenize: bool = False) -> Graph:
     trained = next(call.model for call in calls if call.kind is Kind.TRAIN and call.model)
     main = "actor" if "actor" in heads else trained
     graph = Graph(name=name, data=data, calls=by_name, heads=heads, main_model=main)
+    if graph.has(Kind.GENERATE):
+        graph = replace(graph, staleness=_staleness(config))
     graph = _count_samples(graph, config)
     _check_sizes(graph, config)
     return graph
@@ -86,7 +89,7 @@ def _check_outputs(call: Call, where: str, config: Config) -> Call:
     if call.model and config.head(call.model) != HeadKind.LM:
         offered = ("values", "score")
     elif call.kind is Kind.GENERATE:
-        offered = ("tokens", "logprobs", "ended")
+        offered = GENERATED
     for output in call.writes.values():
         if output not in offered:
             raise InputError(
@@ -131,6 +134,16 @@ def _ema_call(calls: list[Call], algorithm: str, rate: float) -> Call:
             f"train.ref_ema needs a trained actor and a reference; {algorithm} lacks one."
         )
     return Call(name="ref_follow", kind=Kind.EMA, model="ref", source="actor", rate=rate)
+
+
+def _staleness(config: Config) -> Staleness:
+    generation = config.generation
+    if generation.slices > generation.max_new_tokens:
+        raise InputError(
+            f"generation.slices={generation.slices} leaves some empty: it can be at most "
+            f"generation.max_new_tokens={generation.max_new_tokens}."
+        )
+    return Staleness(slices=generation.slices, lag=generation.lag)
 
 
 def _check_training(calls: list[Call], algorithm: str) -> None:

@@ -116,7 +116,8 @@ class Placement:
     recompute: bool = False
     # Between uses the host holds a frozen model's weights, or a train call's optimizer state.
     offload: bool = False
-    # The call's reallocation or reload is issued this many calls early.
+    # The call's reallocation or reload is issued this many calls early. With a lag, generation on
+    # devices of its own gets its next weights in a second copy, during the round before.
     prefetch: int = 0
     # The capacity of one replica's KV cache; None takes all its sequences at once.
     cache_tokens: int | None = None

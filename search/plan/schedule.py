@@ -4,7 +4,7 @@ Each device has two lanes, compute and link. An action starts when the actions t
 have ended, its lanes are free on all its devices, and every earlier action on them has started.
 """
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, replace
 from enum import StrEnum
@@ -49,6 +49,10 @@ class Action:
     frees_copy: bool = False
     # A prefetch, issued in the step before the one that it serves.
     ahead: bool = False
+    # A round of generation writes the keys of the step that is so many later.
+    lag: int = 0
+    # A reallocation that fills a second copy, while the round before still reads the first.
+    double_buffered: bool = False
     # What it uses and changes, by which `Hazards` orders actions. Each is a key's name, or
     # ("weights", model), ("optimizer", model), ("copy", model, layout) or ("state",).
     reads: tuple[Hashable, ...] = ()
@@ -67,6 +71,9 @@ def compile_schedule(
     home = homes(graph, plan)
     order = [name for name in _full_order(graph, plan) if only is None or name in only]
     calls = [_call_action(graph.calls[name], plan, home) for name in order]
+    if only is None:
+        generating = {name for name, call in graph.calls.items() if call.kind is Kind.GENERATE}
+        calls = [replace(a, lag=graph.staleness.lag) if a.call in generating else a for a in calls]
     before: dict[int, list[Action]] = defaultdict(list)
     after: dict[int, list[Action]] = defaultdict(list)
 
@@ -85,6 +92,8 @@ def compile_schedule(
         reloads = [a for each in before.values() for a in each if a.verb is Verb.RELOAD]
         if any(reload.model == action.model for reload in reloads):
             before[users[0]].append(action)  # Its source may be on the host until then.
+        elif _beside_training(first := calls[users[0]], home) and plan.calls[first.call].prefetch:
+            before[users[0]].append(replace(action, double_buffered=True))
         else:
             fetch(action, users[0])
     return tuple(action for n, call in enumerate(calls) for action in (*before[n], call, *after[n]))
@@ -106,21 +115,24 @@ class Hazards:
     """Versions of keys, weights and state: a reader waits for the writer, a writer for readers."""
 
     def __init__(self) -> None:
-        self._writer: dict[Hashable, int] = {}
+        # The last writer, after those whose keys a lag has kept from their readers so far.
+        self._writers: dict[Hashable, deque[int]] = {}
         self._readers: dict[Hashable, list[int]] = defaultdict(list)
 
     def add(self, number: int, action: Action) -> set[int]:
         """The numbers of the earlier actions that must end before this one starts."""
-        touched = (*action.reads, *action.writes)
-        waits = {self._writer[each] for each in touched if each in self._writer}
+        waits = {self._writers[each][0] for each in action.reads if each in self._writers}
+        waits |= {self._writers[each][-1] for each in action.writes if each in self._writers}
         for each in action.reads:
             # An action ends before its own next turn, so a few steps' readers are enough.
             self._readers[each] = [*self._readers[each][-31:], number]
         for each in action.writes:
             readers = self._readers.pop(each, [])
-            if not isinstance(each, str):  # A key is new in each step: nothing is overwritten.
+            # A key is new in each step, so nothing is overwritten. Two copies are enough for the
+            # two steps in flight.
+            if not (isinstance(each, str) or action.double_buffered):
                 waits.update(readers)
-            self._writer[each] = number
+            self._writers.setdefault(each, deque(maxlen=action.lag + 1)).append(number)
         return waits - {number}
 
 
@@ -148,7 +160,9 @@ def _call_action(call: Call, plan: Plan, home: dict[str, Layout]) -> Action:
         return replace(action, lanes=(lane,), reads=tuple(reads), writes=tuple(writes))
     model = call.source or call.model
     layout = plan.calls[call.name].layout if call.needs_placing else home[call.model]
-    reads.append(("weights", model))
+    # A copy on the home's devices may share its memory. Any other outlives its version.
+    if _overlap(layout, home[model]) or call.source:
+        reads.append(("weights", model))
     if layout != home[model]:
         reads.append(("copy", model, layout))
     if call.updates:
@@ -163,6 +177,16 @@ def _call_action(call: Call, plan: Plan, home: dict[str, Layout]) -> Action:
         reads=tuple(reads),
         writes=tuple(writes),
     )
+
+
+def _overlap(one: Layout, other: Layout) -> bool:
+    return one.devices.start < other.devices.stop and other.devices.start < one.devices.stop
+
+
+def _beside_training(action: Action, home: dict[str, Layout]) -> bool:
+    """Whether it is a round of generation that may still run when its model has been updated."""
+    assert action.model and action.layout
+    return action.lag > 0 and not _overlap(action.layout, home[action.model])
 
 
 def _copy_users(graph: Graph, calls: list[Action], home: dict[str, Layout]) -> list[list[int]]:

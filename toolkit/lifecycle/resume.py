@@ -113,6 +113,8 @@ def check_resume(run: Run, checked: Checked) -> Resumption:
         notes += _changes_of_release(config, inputs, run.stored_inputs())
     plan = run.stored_plan()
     notes += [*filter(None, [losses]), *_gaps(state, step)]
+    if state.manifest and (dropped := state.manifest.dropped_answers(config)):
+        notes.append(dropped)
     notes += [] if plan else [f"{run.plan} is missing or damaged."]
     same_task = not any(Tag.REPLAN in tags_of(name) for name in changes)
     keep = plan and same_task and _can_run(plan, checked) and _agrees_with_file(plan, config.plan)

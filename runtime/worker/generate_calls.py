@@ -1,0 +1,89 @@
+"""Generate calls. Each runs one round: a dp replica's share of the answers of one or more steps."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from runtime.checkpoint.answers import Answers
+from runtime.distributed.mesh import Mesh
+from runtime.generation import sequence
+from runtime.generation.cuda_graphs import CudaGraphs
+from runtime.generation.engine import generate
+from runtime.kernels.sampling_params import SamplingParams
+from runtime.model.stage import Stage
+from runtime.transport.requests import Reply, Request, RolloutId
+from runtime.worker.batch_loader import BatchLoader
+from runtime.worker.rollout_store import RolloutStore
+from search.plan.graph import Call
+from search.plan.placement import Placement
+
+
+@dataclass(kw_only=True)
+class GenerateCalls:
+    """Hands the engine its sequences, new or begun, and stores them when the round has ended."""
+
+    rollouts: RolloutStore
+    placements: Mapping[str, Placement]
+    seed: int
+    sampling: SamplingParams
+    eval_temperature: float | None
+    # For benchmarks: the lengths among which each answer's seed picks. Empty leaves them free.
+    forced_lengths: Sequence[int]
+    _cuda_graphs: dict[str, CudaGraphs] = field(default_factory=dict)
+
+    def perform(
+        self, stage: Stage, call: Call, request: Request, shares: Sequence[BatchLoader]
+    ) -> Reply:
+        """`shares` has a loader for each step, the oldest first."""
+        by_step = {share.request.step: self._sequences(stage.mesh, share) for share in shares}
+        sequences = [each for own in by_step.values() for each in own]
+        sampling = self._sampling(call, request, stage.spec.vocab)
+        graphs = self._cuda_graphs.setdefault(call.name, CudaGraphs(stage.mesh))
+        generate(stage, sequences, sampling, self.placements[call.name], graphs)
+        kept = by_step.items() if stage.mesh.keeps_results else ()
+        advances = [self.rollouts.put(RolloutId(s, call.name), _answers(own)) for s, own in kept]
+        return Reply(advances=advances)
+
+    def _sequences(self, mesh: Mesh, share: BatchLoader) -> list[sequence.Sequence]:
+        call, request, forced = share.call, share.request, self.forced_lengths
+        sequences = []
+        for sample in share.sample_ids:
+            row = sample // call.samples_per_row
+            seed = sequence.sequence_seed(self.seed, request.step, call.name, sample)
+            sequences.append(
+                sequence.Sequence(
+                    sample=sample,
+                    row=(request.step, row),
+                    prompt=share.prompt(row),
+                    seed=seed,
+                    max_tokens=request.max_tokens,
+                    forced_length=forced[seed % len(forced)] if forced else None,
+                )
+            )
+        if call.name in request.holders:
+            holders = dict(zip(share.sample_ids, request.holders[call.name], strict=True))
+            key, readers = RolloutId(request.step, call.name), mesh.layout.replica(mesh.dp_rank)
+            begun = self.rollouts.fetch(key, holders, readers)
+            for each in sequences:
+                each.tokens = begun["tokens"][each.sample].tolist()
+                each.logprobs = begun["logprobs"][each.sample].tolist()
+        return sequences
+
+    def _sampling(self, call: Call, request: Request, vocab: int) -> SamplingParams:
+        temperature, top_k = self.sampling.temperature, self.sampling.top_k
+        if request.evaluating and self.eval_temperature is not None:
+            temperature = self.eval_temperature
+        return replace(
+            self.sampling,
+            temperature=0.0 if call.greedy else temperature,
+            top_k=top_k if top_k < vocab else 0,
+        )
+
+
+def _answers(sequences: Sequence[sequence.Sequence]) -> Answers:
+    return {
+        "tokens": {each.sample: np.array(each.tokens, np.int32) for each in sequences},
+        "logprobs": {each.sample: np.array(each.logprobs, np.float32) for each in sequences},
+        "ended": {each.sample: np.array([each.ended]) for each in sequences},
+    }
