@@ -1,5 +1,7 @@
 """The generation loop of one dp replica: schedule, prefill, decode, postprocess."""
 
+from collections.abc import Callable
+
 import torch
 
 from runtime.generation.block_manager import BlockManager
@@ -19,6 +21,7 @@ def generate(
     params: SamplingParams,
     placement: Placement,
     graphs: CudaGraphs,
+    on_finished: Callable[[list[Sequence]], None] | None = None,
 ) -> None:
     """Fills in each sequence's tokens, and on the last stage its log-probs.
 
@@ -40,5 +43,9 @@ def generate(
         runner.kv_cache.copy_blocks(to_copy)
         remaining = params.max_new_tokens - min(len(each.tokens) for each in scheduler.running)
         tokens, logprobs = runner.decode(scheduler.running, min(sizes.round_steps, remaining))
+        running = scheduler.running
         scheduler.postprocess(tokens, logprobs, params)
+        done = [each for each in running if each.ended or len(each.tokens) == params.max_new_tokens]
+        if done and on_finished:
+            on_finished(done)
     stage.device.release(runner.kv_cache.tensor)

@@ -1,7 +1,8 @@
 """Generate calls. Each runs one round: a dp replica's share of the answers of one or more steps."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
@@ -30,6 +31,9 @@ class GenerateCalls:
     eval_temperature: float | None
     # For benchmarks: the lengths among which each answer's seed picks. Empty leaves them free.
     forced_lengths: Sequence[int]
+    # Gets the tokens, by sample, of a share's answers that have just finished for good. It is
+    # called between rounds on the rank that keeps results, so it must return at once.
+    on_finished: Callable[[Call, BatchLoader, dict[int, np.ndarray]], None] | None = None
     _cuda_graphs: dict[str, CudaGraphs] = field(default_factory=dict)
 
     def perform(
@@ -40,10 +44,21 @@ class GenerateCalls:
         sequences = [each for own in by_step.values() for each in own]
         sampling = self._sampling(call, request, stage.spec.vocab)
         graphs = self._cuda_graphs.setdefault(call.name, CudaGraphs(stage.mesh))
-        generate(stage, sequences, sampling, self.placements[call.name], graphs)
+        share_of = {each: share for share in shares for each in by_step[share.request.step]}
+        report = partial(self._report, share_of) if stage.mesh.keeps_results else None
+        generate(stage, sequences, sampling, self.placements[call.name], graphs, report)
         kept = by_step.items() if stage.mesh.keeps_results else ()
         advances = [self.rollouts.put(RolloutId(s, call.name), _answers(own)) for s, own in kept]
         return Reply(advances=advances)
+
+    def _report(
+        self, share_of: Mapping[sequence.Sequence, BatchLoader], finished: list[sequence.Sequence]
+    ) -> None:
+        if not self.on_finished:
+            return
+        for share in dict.fromkeys(share_of[each] for each in finished):
+            own = [each for each in finished if share_of[each] is share]
+            self.on_finished(share.call, share, _answers(own)["tokens"])
 
     def _sequences(self, mesh: Mesh, share: BatchLoader) -> list[sequence.Sequence]:
         call, request, forced = share.call, share.request, self.forced_lengths
