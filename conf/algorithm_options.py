@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from conf.algorithm_keys import COMMON, CORRECTIONS, CommonOptions
 from conf.config_files import BUILT_IN
 from conf.convert import Bounds, convert
 from conf.errors import InputError, suggestion, warn
@@ -14,7 +15,9 @@ from conf.key_names import foreign_hint, hint
 
 Algorithm = dict[str, Any]
 # Every algorithm may have these. `kl_coef` takes the place of train.kl_coef.
-_COMMON_OPTIONS = {"data", "limits", "calls", "least_samples_per_prompt", "kl_coef"}
+ALWAYS_SETTABLE = ("kl_coef", *COMMON)
+_STRUCTURE = ("data", "limits", "calls", "optional_calls", "least_samples_per_prompt")
+_COMMON_OPTIONS = {*ALWAYS_SETTABLE, *_STRUCTURE}
 # An algorithm's file may spell these bounds either way.
 _BOUND_ALIASES = {"least": "min", "most": "max"}
 _SWITCHES = ("yes", "no", "y", "n", "on", "off", "true", "false")
@@ -22,7 +25,7 @@ _SWITCHES = ("yes", "no", "y", "n", "on", "off", "true", "false")
 
 def check_option_names(overrides: Iterable[str], algorithm: Algorithm) -> None:
     for name in (override.partition("=")[0] for override in overrides):
-        if name.split(".")[1] not in algorithm:
+        if name.split(".")[1] not in (*algorithm, *ALWAYS_SETTABLE):
             raise InputError(_no_option(name, algorithm))
 
 
@@ -67,6 +70,9 @@ def check_options(algorithm: Algorithm, own: Algorithm, written: Algorithm) -> N
         # The command line gives `no` as text, which Python takes for true.
         if isinstance(default, bool) and isinstance(value, str) and value.lower() in _SWITCHES:
             raise InputError(f"algorithm.{option}={value} must be true or false.")
+    if own.get("correction", "auto") in CORRECTIONS:  # Else the name is the algorithm's own.
+        given = {name: algorithm[name] for name in COMMON if algorithm.get(name) is not None}
+        convert(given, CommonOptions, key="algorithm")
     for option, bounds in _bounds(algorithm).items():
         numeric = (bounds.min, bounds.above, bounds.max) != (None, None, None)
         kind = float | None if numeric else Any
@@ -104,7 +110,8 @@ def _bounds(algorithm: Algorithm) -> dict[str, Bounds]:
 
 
 def _no_option(name: str, algorithm: Algorithm) -> str:
-    advice = foreign_hint(name) or suggestion(name.split(".")[1], map(str, algorithm)) or hint(name)
+    options = [*map(str, algorithm), *COMMON]
+    advice = foreign_hint(name) or suggestion(name.split(".")[1], options) or hint(name)
     # For another algorithm's option, the hint would only repeat the name.
     advice = "" if advice.endswith(f" {name}?") else advice
     return f"{name} is not an option of {algorithm.get('name')}.{advice}"

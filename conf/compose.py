@@ -18,7 +18,13 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from conf.algorithm_options import check_name, check_option_names, check_options, locate_module
+from conf.algorithm_options import (
+    ALWAYS_SETTABLE,
+    check_name,
+    check_option_names,
+    check_options,
+    locate_module,
+)
 from conf.as_typed import MAPPINGS, quote_items, takes_text
 from conf.config_files import BASE, GROUPS, REQUIRED, ConfigFiles, warn_of_hydra
 from conf.convert import convert
@@ -122,7 +128,8 @@ def _prefix(written: str, value: str, files: ConfigFiles) -> str:
     if name in GROUPS and files.has_groups and not value.startswith("{"):
         return ""
     in_a_mapping = name.startswith(MAPPINGS) and not name.startswith("algorithm")
-    if in_a_mapping or (schema_name(name) in KEYS and name != "algorithm"):
+    common = name in [f"algorithm.{option}" for option in ALWAYS_SETTABLE]
+    if in_a_mapping or common or (schema_name(name) in KEYS and name != "algorithm"):
         return "++"
     return written.removesuffix(name)
 

@@ -35,7 +35,13 @@ class Config:
     algorithm: dict[str, Any] = key(
         {},
         Tag.FREE,
-        entries={"name": Tag.FIXED | Tag.HISTORY, "data": Tag.FIXED, "calls": Tag.FIXED},
+        entries={
+            "name": Tag.FIXED | Tag.HISTORY,
+            "data": Tag.FIXED,
+            "calls": Tag.FIXED,
+            # It only saves work, so a run or a campaign's cell from before it is the same one.
+            "optional_calls": Tag.LAUNCH | Tag.JOB,
+        },
     )
     """`ppo`, `grpo`, `remax`, `dpo`, `sft`, `rm` or your own; `algorithm.NAME` sets an option."""
     run_dir: str | None = key(None, Tag.LAUNCH | Tag.JOB | Tag.SHARED)
@@ -92,6 +98,11 @@ class Config:
     @property
     def element_bytes(self) -> int:
         return ELEMENT_BYTES[self.dtype]
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """What an algorithm's functions get as `batch.options`."""
+        return {"kl_coef": self.train.kl_coef, "dtype": self.dtype, **self.algorithm}
 
     def head(self, role: str) -> str:
         """The model's output layer: `lm`, `value` or `reward`."""

@@ -12,7 +12,7 @@ from search.plan.graph import Graph
 from search.plan.graph_config import build_graph
 from search.plan.model.reading import read_spec
 from search.plan.model.spec import ModelSpec
-from search.plan.plan import Plan, check_plan, load_plan
+from search.plan.plan import Plan, check_plan, fit_plan, load_plan
 from search.plan.schedule import Action, compile_schedule
 
 
@@ -31,7 +31,7 @@ class RunContext:
     def open(folder: RunFolder, config: Config) -> "RunContext":
         inputs, plan = folder.load_inputs(), load_plan(folder.plan)
         graph = build_graph(config, retokenize=inputs.retokenize)
-        specs = {}
+        plan, specs = fit_plan(plan, graph), {}
         for model in graph.models:
             spec = read_spec(Path(inputs.models[model]), scores=graph.scores(model))
             tied = spec.tied and model not in inputs.untied
@@ -63,7 +63,7 @@ class RunContext:
 
     @cached_property
     def options(self) -> dict[str, Any]:
-        return {"kl_coef": self.config.train.kl_coef, **self.config.algorithm}
+        return self.config.options
 
     @property
     def host_rank(self) -> int:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from runtime.algorithms.batch import Batch, Output
+from runtime.importance import DecoupledLoss
 from runtime.model.pack import Pack
 from runtime.model.stage import Stage
 from runtime.rewards.padding import score_places
@@ -26,6 +27,8 @@ class LossHead:
     temperature: float = 1.0
     # A reward model's score is read before the pads that a response ends with.
     pad_token: int | None = None
+    # For a model that trains on its own samples.
+    decoupled: DecoupledLoss | None = None
 
     def chunks(
         self, stage: Stage, units: Sequence[Unit], pack: Pack
@@ -58,7 +61,9 @@ class LossHead:
             entropy = self.fn is not None or "entropy" in call.writes.values()
             targets = batch[call.response]
             output = stage.head.logprobs(hidden, targets, self.temperature, entropy=entropy)
-        if self.fn:
+        if self.fn and self.decoupled:
+            returned = self.decoupled(self.fn, samples, batch, output)
+        elif self.fn:
             returned = self.fn(batch, output)
         else:
             returned = {name: getattr(output, name) for name in call.writes.values()}

@@ -23,6 +23,11 @@ algorithm:
     scale_by_std: {choices: [true, false]}
     weight_kl: {choices: [true, false]}
 
+  optional_calls:
+    ref_inf:
+      needed_by: [kl_coef, models.ref.path]
+      for_module: runtime.algorithms.grpo
+
   calls:
     actor_gen:
       kind: generate

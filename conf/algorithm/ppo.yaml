@@ -25,6 +25,12 @@ limits:
   bootstrap: {choices: [true, false]}
   entropy_coef: {least: 0}
 
+optional_calls:
+  ref_inf:
+    needed_by: [kl_coef, models.ref.path]
+    also_drops: {advantages: [old_logprobs]}
+    for_module: runtime.algorithms.ppo
+
 calls:
   actor_gen:
     kind: generate

@@ -30,6 +30,14 @@ class Packing:
         return torch.arange(self.tokens, device=self.lengths.device) - starts[self.sample]
 
 
+@dataclass
+class ImportanceWeights:
+    """The decoupled loss's weights, [tokens]. If the loss does not apply them, the runtime does."""
+
+    values: Tensor
+    applied: bool = False
+
+
 @dataclass(frozen=True, kw_only=True)
 class Batch:
     """Packed samples. `batch[key]` is [samples], or [tokens] with the responses end to end.
@@ -43,12 +51,13 @@ class Batch:
     # Each response's length, [samples].
     lengths: Tensor
     samples_per_row: int = 1
-    # The algorithm's YAML, and `kl_coef`.
+    # The algorithm's YAML, with `kl_coef` and the run's `dtype`.
     options: Mapping[str, Any] = field(default_factory=dict)
     # Plain data that `function` calls may change. It passes from step to step, and is saved.
     state: dict[str, Any] = field(default_factory=dict)
     # The runtime passes it. Without it, or with other `lengths`, those are read back once.
     packing: Packing | None = field(default=None, repr=False, compare=False)
+    importance: ImportanceWeights | None = field(default=None, repr=False, compare=False)
 
     def __getitem__(self, key: str) -> Tensor:
         if key not in self.keys:
@@ -64,6 +73,13 @@ class Batch:
     def last_tokens(self) -> Tensor:
         """The index of each sample's last token, [samples]."""
         return self.lengths.cumsum(0) - 1
+
+    def weighted(self, by_token: Tensor) -> Tensor:
+        """The policy's term of a loss, [tokens], times the importance weights, if there are any."""
+        if not self.importance:
+            return by_token
+        self.importance.applied = True
+        return by_token * self.importance.values
 
     def per_token(self, by_sample: Tensor) -> Tensor:
         """From [samples] to [tokens], by repeating."""

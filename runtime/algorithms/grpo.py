@@ -33,16 +33,22 @@ def loss(batch: Batch, output: Output) -> dict[str, Mean]:
         options["clip"],
         options["clip_high"],
     )
-    kl = kl_estimate(output.logprobs, batch["ref_logprobs"])
-    if options["weight_kl"]:
-        kl = kl * (output.logprobs - batch["old_logprobs"]).exp()
+    by_token, has_reference = batch.weighted(by_token), "ref_logprobs" in batch.keys
+    kl = _kl(batch, output) if has_reference or options["kl_coef"] else torch.zeros_like(by_token)
     if options["kl_coef"]:
         by_token = by_token + options["kl_coef"] * kl
     over_tokens = options["average"] == "token"
     terms, where = (by_token, counted) if over_tokens else (batch.mean(by_token), batch["scored"])
     return {
         "loss": Mean(terms, where),
-        "kl": Mean(kl, counted),
+        "kl": Mean(kl, counted & has_reference),
         "entropy": Mean(output.entropy),
         "clip_share": Mean(clipped, counted),
     }
+
+
+def _kl(batch: Batch, output: Output) -> Tensor:
+    kl = kl_estimate(output.logprobs, batch["ref_logprobs"])
+    if batch.options["weight_kl"]:
+        kl = kl * (output.logprobs - batch["old_logprobs"]).exp()
+    return kl

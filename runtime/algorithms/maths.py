@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-# In fp32, two passes through one model agree on a log-prob to within this.
-_ROUNDING = 2e-4
+# By precision: two passes through one model agree on a typical log-prob to well within this.
+ROUNDING = {"float32": 2e-4, "bfloat16": 0.1}
 
 
 def whiten(values: Tensor, where: Tensor | None = None) -> Tensor:
@@ -18,9 +18,8 @@ def whiten(values: Tensor, where: Tensor | None = None) -> Tensor:
 
 
 def log_ratio(logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:
-    """The difference, but 0 within rounding: with flat rewards, Adam would scale that up."""
-    gap = logprobs - ref_logprobs
-    return gap.masked_fill(gap.abs() < _ROUNDING, 0)
+    """Schulman's k1 estimate of the KL, [tokens]."""
+    return logprobs - ref_logprobs
 
 
 def kl_estimate(logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:
@@ -31,7 +30,7 @@ def kl_estimate(logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:
 
 def pair_accuracy(margin: Tensor, terms: Tensor | int = 1) -> Tensor:
     """1, 0, or a half for a tie: a margin within the rounding of the `terms` that it sums up."""
-    tied = margin.abs() < _ROUNDING * terms**0.5
+    tied = margin.abs() < ROUNDING["float32"] * terms**0.5
     return torch.where(tied, 0.5, (margin > 0).float())
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from runtime.algorithms.batch import Batch, Mean, Output
-from runtime.algorithms.maths import clipped_policy_loss, log_ratio, whiten
+from runtime.algorithms.maths import ROUNDING, clipped_policy_loss, log_ratio, whiten
 
 
 def advantages(batch: Batch) -> dict[str, Tensor | Mean | float]:
@@ -17,17 +17,22 @@ def advantages(batch: Batch) -> dict[str, Tensor | Mean | float]:
         reward = whiten(reward, scored)
     if options["bootstrap"]:
         reward = torch.where(batch["ended"], reward, options["gamma"] * batch["last_value"])
-    kl = log_ratio(batch["old_logprobs"], batch["ref_logprobs"])
+    kl, has_reference = torch.zeros_like(batch["old_values"]), "ref_logprobs" in batch.keys
+    if has_reference or options["kl_coef"]:
+        kl = log_ratio(batch["old_logprobs"], batch["ref_logprobs"])
     kl_coef = options["kl_coef"] * batch.state.get("kl_scale", 1.0)
     rewards = (-kl_coef * kl).index_add(0, batch.last_tokens, reward)
     estimates = _gae(batch, rewards, batch["old_values"])
-    if options["kl_target"] and counted.any():
+    if options["kl_target"] and has_reference and counted.any():
         _adapt_kl(batch, float(kl[counted].mean()))
+    advantages = estimates
+    if options["normalize_advantages"]:
+        advantages = whiten(estimates, counted) * _has_signal(batch, reward[scored], kl[counted])
     return {
-        "advantages": whiten(estimates, counted) if options["normalize_advantages"] else estimates,
+        "advantages": advantages,
         "returns": estimates + batch["old_values"],
         "scored": counted,
-        "kl": Mean(kl, counted),
+        "kl": Mean(kl, counted & has_reference),
         "kl_coef": kl_coef,
     }
 
@@ -36,6 +41,7 @@ def actor_loss(batch: Batch, output: Output) -> dict[str, Mean]:
     loss, clipped = clipped_policy_loss(
         output.logprobs, batch["old_logprobs"], batch["advantages"], batch.options["clip"]
     )
+    loss = batch.weighted(loss)
     if bonus := batch.options["entropy_coef"]:
         loss = loss - bonus * output.entropy
     return {
@@ -54,6 +60,16 @@ def critic_loss(batch: Batch, output: Output) -> dict[str, Mean]:
         "clip_share": Mean(clipped > unclipped, batch["scored"]),
         "value": Mean(output.values),
     }
+
+
+def _has_signal(batch: Batch, reward: Tensor, kl: Tensor) -> bool:
+    """Whether the rewards differ, or there is a KL penalty beyond rounding.
+
+    Otherwise no answer is better than another, and whitening would scale noise up to unit size.
+    """
+    rounding = ROUNDING.get(batch.options.get("dtype", ""), max(ROUNDING.values()))
+    penalized = batch.options["kl_coef"] and kl.abs().mean() > rounding
+    return len(reward.unique()) > 1 or bool(penalized)
 
 
 def _gae(batch: Batch, rewards: Tensor, values: Tensor) -> Tensor:

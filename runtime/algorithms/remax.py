@@ -11,7 +11,7 @@ def loss(batch: Batch, output: Output) -> dict[str, Mean]:
         output.logprobs, batch["old_logprobs"], advantages.nan_to_num(), batch.options["clip"]
     )
     return {
-        "loss": Mean(by_token, scored),
+        "loss": Mean(batch.weighted(by_token), scored),
         "entropy": Mean(output.entropy),
         "clip_share": Mean(clipped, scored),
     }

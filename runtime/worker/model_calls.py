@@ -8,6 +8,7 @@ from conf.sections import Train
 from runtime.algorithms.loading import load_function
 from runtime.distributed.mesh import Mesh
 from runtime.distributed.network import Network
+from runtime.importance import DecoupledLoss
 from runtime.inference import infer
 from runtime.loss_head import LossHead
 from runtime.model.stage import Stage
@@ -83,10 +84,12 @@ class ModelCalls:
         # The last stage reads all the call's keys, and the stages before it only the tokens.
         stages = mesh.pipeline[-1:] if mesh.last else mesh.pipeline[:-1]
         readers = [rank for member in stages for rank in mesh.layout.group(member, "tp")]
+        correction, first_update = loader.call.correction, loader.request.minibatches[0]
         return LossHead(
             samples=loader.samples(readers, tokens_only=not mesh.last),
             results=Results(loader.call),
             fn=load_function(self.module, loader.call.fn) if loader.call.fn else None,
             temperature=self.temperature,
             pad_token=self.pad_tokens.get(loader.call.model or ""),
+            decoupled=DecoupledLoss(correction, first_update) if correction else None,
         )

@@ -39,6 +39,21 @@ class Kind(StrEnum):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Correction:
+    """How a model trains on its own samples, whose sampler may differ from it (`decoupling.py`)."""
+
+    # The keys of the sampler's log-probs, and of the trainer's at the step's start. Without the
+    # latter, the first update's output is the anchor, and the loss reads it as the `detached` keys.
+    sampler: str
+    anchor: str | None = None
+    detached: tuple[str, ...] = ()
+    # A weight outside `floor` and `cap` is cut by `truncate`, and zero by `mask`. `none` has none.
+    mode: str = "none"
+    cap: float = 1.0
+    floor: float = 0.0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Call:
     """A node of the graph: one use of a model, or of a function, on a step's samples."""
 
@@ -59,6 +74,7 @@ class Call:
     greedy: bool = False
     # False where the response key holds the whole text.
     uses_prompt: bool = True
+    correction: Correction | None = None
 
     @property
     def on_host(self) -> bool:
@@ -99,6 +115,10 @@ class Graph:
     main_model: str
     # How many steps ahead the generate calls work.
     staleness: Staleness = Staleness()
+    # The optional calls that this run does without. A plan file may still name them.
+    left_out: dict[str, Call] = field(default_factory=dict)
+    # The anchor calls that it has, or would have with other settings, each with its train call.
+    anchors: dict[str, str] = field(default_factory=dict)
 
     def has(self, kind: Kind) -> bool:
         return any(call.kind is kind for call in self.calls.values())

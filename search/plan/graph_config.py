@@ -7,7 +7,9 @@ from conf.convert import check_names, convert
 from conf.errors import InputError, suggestion
 from conf.schema import Config
 from conf.sections import ROLES
+from search.plan.decoupling import decouple
 from search.plan.graph import GENERATED, RESPONSE, RESPONSES_PER_ROW, Call, Graph, HeadKind, Kind
+from search.plan.optional_calls import needed_calls
 from search.plan.staleness import Staleness
 
 _FIELDS = {
@@ -38,13 +40,19 @@ def build_graph(config: Config, *, retokenize: bool = False) -> Graph:
         twice = next(call.name for call in calls if by_name[call.name] is not call)
         raise InputError(f"algorithm {name}: the call name {twice} is taken by a built-in call.")
     _check_training(calls, name)
+    calls = needed_calls(calls, config)
+    if all(call.model != "ref" for call in calls if call.takes_samples):
+        calls = [call for call in calls if call.kind is not Kind.EMA]
     heads = {call.model: HeadKind(config.head(call.model)) for call in calls if call.model}
     trained = next(call.model for call in calls if call.kind is Kind.TRAIN and call.model)
     main = "actor" if "actor" in heads else trained
-    graph = Graph(name=name, data=data, calls=by_name, heads=heads, main_model=main)
+    kept = {call.name: call for call in calls}
+    left_out = {each: call for each, call in by_name.items() if each not in kept}
+    graph = Graph(name=name, data=data, calls=kept, heads=heads, main_model=main, left_out=left_out)
     if graph.has(Kind.GENERATE):
         graph = replace(graph, staleness=_staleness(config))
-    graph = _count_samples(graph, config)
+    # The graph is checked as it was written, so that errors name only what the user knows.
+    graph = _count_samples(decouple(_count_samples(graph, config), config), config)
     _check_sizes(graph, config)
     return graph
 

@@ -65,10 +65,32 @@ def load_plan(path: Path) -> Plan:
     return replace(_parse_plan(document, path), predicted=predicted)
 
 
-def load_user_plan(path: Path) -> tuple[Plan, dict[str, set[str]]]:
+def load_user_plan(path: Path, graph: Graph | None = None) -> tuple[Plan, dict[str, set[str]]]:
     """The plan in a user's file, and for each call the settings that it leaves to the planner."""
     plan = _parse_plan(document := read_document(path), path)
-    return plan, {name: _SETTINGS - entry.keys() for name, entry in document["calls"].items()}
+    plan = fit_plan(plan, graph) if graph else plan
+    return plan, {name: _SETTINGS - document["calls"].get(name, {}).keys() for name in plan.calls}
+
+
+def fit_plan(plan: Plan, graph: Graph) -> Plan:
+    """The plan without the calls that this run leaves out, and with the anchor calls that it adds.
+
+    So one plan file serves with or without a reference, and at any staleness.
+    """
+    idle = {*graph.left_out, *graph.anchors} - graph.calls.keys()
+    calls = {name: placement for name, placement in plan.calls.items() if name not in idle}
+    order = [name for name in plan.order if name not in idle]
+    for name, train in graph.anchors.items():
+        if name in idle or train not in calls:
+            continue
+        home = calls[train]
+        calls.setdefault(
+            name, Placement(layout=home.layout, micro_batch_tokens=home.micro_batch_tokens)
+        )
+        if order and name not in order:
+            waiting = (n for n, each in enumerate(order) if name in graph.ancestors.get(each, ()))
+            order.insert(next(waiting, len(order)), name)
+    return replace(plan, calls=calls, order=tuple(order))
 
 
 def _parse_plan(document: dict[str, Any], path: Path) -> Plan:

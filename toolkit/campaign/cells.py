@@ -19,6 +19,7 @@ from conf.errors import InputError
 from conf.keys import Tag, flatten
 from conf.schema import KEYS, Config, tags_of
 from conf.site import site_folder
+from search.plan.graph_config import build_graph
 from toolkit.campaign.file import CampaignSpec, Keys
 from toolkit.campaign.ledger import Campaign
 from toolkit.inputs.defaults import with_defaults
@@ -73,7 +74,9 @@ def _point(number: int, values: dict[str, Any], keys: Keys, composer: "_Composer
     except InputError as error:
         return replace(cell, problem=str(error))
     chosen = {name: repr(value) for name, value in flatten(config.non_default())}
-    name, task = (_digest(_without(chosen, tag)) for tag in (Tag.JOB, Tag.SHARED))
+    name = _digest(_without(chosen, Tag.JOB))
+    # A shared key may still decide whether a call runs, as train.kl_coef does.
+    task = _digest(_without(chosen, Tag.SHARED) | {"calls": repr(build_graph(config).placed)})
     return replace(cell, name=name, config=config, task=task)
 
 

@@ -13,7 +13,8 @@ from conf.schema import Config, tags_of
 from runtime.data.cache import is_whole
 from runtime.folder import Inputs
 from runtime.stored import with_retries
-from search.plan.plan import Plan, check_plan, load_user_plan
+from search.plan.graph import Graph
+from search.plan.plan import Plan, check_plan, fit_plan, load_user_plan
 from toolkit.inputs.check import Checked
 from toolkit.lifecycle import sources
 from toolkit.lifecycle.sources import Sources
@@ -116,8 +117,15 @@ def check_resume(run: Run, checked: Checked) -> Resumption:
     if state.manifest and (dropped := state.manifest.dropped_answers(config)):
         notes.append(dropped)
     notes += [] if plan else [f"{run.plan} is missing or damaged."]
+    graph = checked.graph
+    if state.manifest and "ref" in state.manifest.layouts and "ref" not in graph.models:
+        notes.append("No reference runs any more, so later checkpoints lack its moving average.")
     same_task = not any(Tag.REPLAN in tags_of(name) for name in changes)
-    keep = plan and same_task and _can_run(plan, checked) and _agrees_with_file(plan, config.plan)
+    # These keys can add or drop a call. Where only a newer release drops one, the plan is kept.
+    if any(name.startswith(("algorithm.", "models.", "train.kl_coef")) for name in changes):
+        same_task &= bool(plan and set(plan.calls) == set(graph.placed))
+    plan = fit_plan(plan, graph) if plan and same_task else None
+    keep = plan and _can_run(plan, checked) and _agrees_with_file(plan, config.plan, graph)
     return Resumption(
         step=step, changes=list(changes.values()), notes=notes, plan=plan if keep else None
     )
@@ -267,11 +275,11 @@ def _can_run(plan: Plan, checked: Checked) -> bool:
     return False
 
 
-def _agrees_with_file(plan: Plan, setting: str) -> bool:
+def _agrees_with_file(plan: Plan, setting: str, graph: Graph) -> bool:
     """A plan file may have been edited under its old name."""
     if setting in NAMED_PLANS:
         return True
-    written, left_open = load_user_plan(Path(setting))
+    written, left_open = load_user_plan(Path(setting), graph)
     ours = plan.entries()
     return written.order in ((), plan.order) and all(
         ours.get(call, {}).get(name) == value

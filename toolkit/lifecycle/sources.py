@@ -50,8 +50,10 @@ def replaced(before: Sources, now: Sources) -> list[str]:
     for name in before | now:
         if name.startswith(("data.", "models.")) and before.get(name) != now.get(name):
             owner, _, kind = name.rpartition(".")
-            # Earlier releases stored only the fingerprints named `path`.
-            if kind == "path" or name in before:
+            # Earlier releases stored only the fingerprints named `path`. A model may also come and
+            # go with an optional call, but the reward model changes the task.
+            always = kind == "path" and owner in ("data", "models.reward")
+            if always or (name in before and name in now):
                 found[f"{owner}.path"] = None
     return list(found)
 

@@ -204,7 +204,7 @@ def _propose(planner: Planner) -> tuple[Priced, Found | None]:
 
 
 def _read_plan(config: Config, graph: Graph, specs: Specs) -> tuple[Plan, dict[str, set[str]]]:
-    plan, left_open = load_user_plan(_existing("plan", config.plan, NAMED_PLANS))
+    plan, left_open = load_user_plan(_existing("plan", config.plan, NAMED_PLANS), graph)
     try:
         check_plan(plan, graph, specs, config.cluster.devices)
     except InputError as error:

@@ -1,0 +1,60 @@
+"""Leaves out the calls that an algorithm's YAML lists as optional, when nothing needs them."""
+
+from dataclasses import dataclass, field, replace
+
+from conf.convert import convert
+from conf.errors import InputError, suggestion
+from conf.schema import Config
+from search.plan.graph import Call, Kind
+
+_WHERE = "algorithm.optional_calls"
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptionalCall:
+    """An entry of `algorithm.optional_calls`."""
+
+    # Options or config keys. The call runs if any is set, and is not 0 or false.
+    needed_by: list[str]
+    # By call, further `reads` that are of no use without it.
+    also_drops: dict[str, list[str]] = field(default_factory=dict)
+    # The entry holds only for this module: other code that inherits it may need the call.
+    for_module: str | None = None
+
+
+def needed_calls(calls: list[Call], config: Config) -> list[Call]:
+    """The calls that run, without their reads of what the others would have written."""
+    written = config.algorithm.get("optional_calls") or {}
+    entries = convert(written, dict[str, OptionalCall | None], key=_WHERE)
+    kept = {call.name: call for call in calls}
+    for name, entry in entries.items():
+        if not entry or entry.for_module not in (None, config.algorithm["module"]):
+            continue
+        _check_names(name, entry, calls)
+        if not any(_values(name, entry, config)):
+            gone = kept.pop(name).writes
+            for call in kept.values():
+                unread = (*gone, *entry.also_drops.get(call.name, ()))
+                reads = tuple(key for key in call.reads if key not in unread)
+                kept[call.name] = replace(call, reads=reads)
+    return list(kept.values())
+
+
+def _check_names(name: str, entry: OptionalCall, calls: list[Call]) -> None:
+    kinds = {call.name: call.kind for call in calls}
+    for each in (name, *entry.also_drops):
+        if each not in kinds:
+            raise InputError(f"{_WHERE} names {each}, which is no call.{suggestion(each, kinds)}")
+    if kinds[name] not in (Kind.INFER, Kind.FUNCTION):
+        raise InputError(f"{_WHERE}.{name}: only an infer or a function call can be left out.")
+
+
+def _values(name: str, entry: OptionalCall, config: Config) -> list[object]:
+    known = config.by_key() | config.options
+    for key in entry.needed_by:
+        if key not in known:
+            raise InputError(
+                f"{_WHERE}.{name}.needed_by names {key}, which is neither an option of the "
+                f"algorithm nor a config key.{suggestion(key, map(str, known))}"
+            )
+    return [known[key] for key in entry.needed_by]
