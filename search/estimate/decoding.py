@@ -1,7 +1,6 @@
 """The time and memory of decoding, until the longest response has ended."""
 
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -9,17 +8,14 @@ from search.costs import constants as const
 from search.costs.curve import Numbers
 from search.estimate.attention import windows
 from search.estimate.batches import SampleStats
-from search.estimate.lengths import Lengths
+from search.estimate.scheduling import Phases, Round
 from search.estimate.stages import StageCosts, StageTimes
 from search.plan import sizes
-
-# The moments at which the shrinking batch is priced, as shares of the longest response.
-_MOMENTS = (np.arange(const.DECODE_PHASES) + 0.5) / const.DECODE_PHASES
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Decoding:
-    """Arrays with an entry for each number of sequences that may run at once."""
+    """Arrays with an entry for each size of KV cache."""
 
     seconds: np.ndarray
     # The seconds in which a stage computes, summed over the stages.
@@ -31,56 +27,54 @@ class Decoding:
 
 
 def decode(
-    stages: StageCosts, everyone: SampleStats, own: SampleStats, running: np.ndarray
+    stages: StageCosts, own: SampleStats, round_: Round, phases: Phases, running: np.ndarray
 ) -> Decoding:
-    """`own` is one dp replica's share of `everyone`. Its sequences form a batch for each stage."""
-    pp, captures = stages.layout.pp, stages.profile.captures
-    steps, sequences, context = _phases(stages, everyone, own, running)
-    batches = np.minimum(pp, sequences)
-    batch = sequences / batches
-    each = _step(stages, batch, context)
-
-    # The stages move in lockstep, and the pipeline drains after each round.
-    slowest_hop, all_hops = stages.traffic.hops(batch * stages.token_bytes)
-    around = each.total + all_hops + (stages.traffic.between_ends(0) if pp > 1 else 0)
-    between_rounds = (batches - 1) * each.slowest + slowest_hop
-    between_rounds += sequences * stages.profile.overheads.sample_seconds
-    step = np.maximum(batches * (each.slowest + slowest_hop), around)
-    step += between_rounds / stages.problem.sizes.round_steps
-
-    work = _step_bytes(stages, own, _padded(stages, np.ceil(running / pp)))
+    """`own` is one dp replica's share of a step, and `running` the most sequences in a batch."""
+    steps, sequences = phases.steps, phases.sequences
+    step, computing = _cycle(stages, sequences, _context(stages, own, phases))
+    seconds = (steps * step).sum(axis=1)
+    if round_.spread.size > 3:
+        # The slowest replica sets the time. A replica's is a sum of three parts: for its steps,
+        # its tokens, and what they read of the cache.
+        bare = (steps * _cycle(stages, sequences, 0)[0]).sum(axis=1)
+        fixed = np.minimum(bare, _cycle(stages, np.ones(1), 0)[0] * steps.sum(axis=1))
+        waiting = fixed * np.maximum(0, 1 - round_.mean_depth / steps.sum(axis=1))
+        parts = np.array([fixed - waiting, bare - fixed, seconds - bare])
+        seconds = waiting + (round_.spread @ parts).max(axis=1).mean(axis=0)
+    captures = stages.profile.captures
+    work = _step_bytes(stages, own, _padded(stages, np.ceil(running / stages.layout.pp)))
     return Decoding(
-        seconds=(steps * step).sum(axis=1),
-        computing=(steps * batches * each.total).sum(axis=1),
+        seconds=seconds,
+        computing=(steps * computing).sum(axis=1),
         work=work * (2 if captures else 1),
         pool=work if captures else None,
     )
 
 
-def _phases(
-    stages: StageCosts, everyone: SampleStats, own: SampleStats, running: np.ndarray
-) -> tuple[np.ndarray, ...]:
-    """Each [alternatives, phases]: the steps, the sequences, and the cached tokens that each reads.
+def _cycle(stages: StageCosts, sequences: np.ndarray, context: Numbers) -> tuple[Numbers, Numbers]:
+    """The seconds in which each sequence gains a token, and those that the stages compute in all.
 
-    In the first phase sequences wait, and the batch stays full. In the others it shrinks, until the
-    longest response of any replica has ended. A sequence keeps its place to the end of a round.
+    The sequences form a batch for each stage.
     """
-    lengths = own.responses
-    rounded = _in_rounds(lengths, stages.problem.sizes.round_steps)
-    last = (own.count - 1) % running + 1
-    replicas = min(stages.layout.dp, everyone.count)
-    longest = np.array([rounded.longest_of(int(count) * replicas) for count in last])
-    moments = np.outer(longest, _MOMENTS)
-    shrinking = np.repeat(longest[:, None] / len(_MOMENTS), len(_MOMENTS), axis=1)
-    steps = np.column_stack([(own.count - last) / running * rounded.mean, shrinking])
-    sequences = np.column_stack([running, 1 + (last[:, None] - 1) * rounded.share_over(moments)])
-    while_full = np.full(len(running), lengths.mean_square / (2 * lengths.mean))
-    generated = np.column_stack([while_full, moments])
+    pp = stages.layout.pp
+    batches = np.minimum(pp, sequences)
+    batch = sequences / batches
+    each = _step(stages, batch, context)
+    # The stages move in lockstep, and the pipeline drains whenever the scheduler runs.
+    slowest_hop, all_hops = stages.traffic.hops(batch * stages.token_bytes)
+    around = each.total + all_hops + (stages.traffic.between_ends(0) if pp > 1 else 0)
+    scheduling = (batches - 1) * each.slowest + slowest_hop
+    scheduling += sequences * stages.profile.overheads.sample_seconds
+    step = np.maximum(batches * (each.slowest + slowest_hop), around)
+    return step + scheduling / stages.problem.sizes.round_steps, batches * each.total
+
+
+def _context(stages: StageCosts, own: SampleStats, phases: Phases) -> np.ndarray:
+    """The cached tokens that each sequence reads."""
     if not stages.profile.is_fused("paged_attention"):
-        return steps, sequences, _twin_context(stages, own, generated)
-    full, shares = own.prompts.mean + generated, windows(stages.spec).items()
-    context = [share * np.minimum(full, window or np.inf) for window, share in shares]
-    return steps, sequences, np.sum(context, axis=0)
+        return _twin_context(stages, own, phases.longest)
+    full, shares = own.prompts.mean + phases.generated, windows(stages.spec).items()
+    return np.sum([share * np.minimum(full, window or np.inf) for window, share in shares], axis=0)
 
 
 def _twin_context(stages: StageCosts, own: SampleStats, generated: np.ndarray) -> np.ndarray:
@@ -108,11 +102,12 @@ def _padded(stages: StageCosts, batch: np.ndarray) -> np.ndarray:
     """`sizes.graph_batch` of an array, where CUDA graphs are used."""
     if not stages.profile.captures:
         return batch
+    batch = batch.round(3)
     small = np.take(sizes.GRAPH_BATCHES, np.searchsorted(sizes.GRAPH_BATCHES, batch), mode="clip")
     return np.where(batch <= small, small, np.ceil(batch / small) * small)
 
 
-def _step(stages: StageCosts, sequences: np.ndarray, context: np.ndarray) -> StageTimes:
+def _step(stages: StageCosts, sequences: np.ndarray, context: Numbers) -> StageTimes:
     """One decode step of one batch."""
     costs, profile, sampling = stages.costs, stages.profile, stages.problem.config.generation
     batch = _padded(stages, sequences)
@@ -160,9 +155,3 @@ def _sampling_bytes(stages: StageCosts) -> float:
         logit += const.LOGIT_COPY_BYTES * (sampling.temperature != 1)
         logit += const.TOP_K_BYTES * top_k + const.TOP_P_BYTES * top_p
     return logit * stages.widths.vocab + top_p * const.TOP_P_BIN_BYTES * 2**sizes.DIGIT_BITS
-
-
-@lru_cache(maxsize=64)
-def _in_rounds(lengths: Lengths, round_steps: int) -> Lengths:
-    rounded = np.minimum(np.ceil(lengths.quantiles / round_steps) * round_steps, lengths.max)
-    return replace(lengths, quantiles=rounded)

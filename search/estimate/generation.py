@@ -1,6 +1,10 @@
-"""The time and memory of a generate call: the KV cache's size, prefill, and decoding."""
+"""The time and memory of a generate call: the KV cache's size, prefill, and decoding.
 
-from dataclasses import dataclass, replace
+Time is that of a steady round. Memory is that of the first, which catches up on all coming steps,
+and so also covers evaluation.
+"""
+
+from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
@@ -8,113 +12,179 @@ import numpy as np
 from search.costs import constants as const
 from search.costs.curve import Numbers
 from search.costs.shard_sizes import by_stage
+from search.estimate import scheduling
 from search.estimate.batches import MicroBatches, SampleStats, ladder
 from search.estimate.decoding import decode
 from search.estimate.lengths import Lengths
 from search.estimate.options import Options, Pinned, choices
+from search.estimate.scheduling import Round
 from search.estimate.stages import StageCosts, StageTimes
 from search.plan.sizes import blocks_needed
 
 _NO_RESPONSES = Lengths.fixed(0)
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class BlockDemand:
-    """The KV blocks that sequences reserve."""
-
-    # Means: what a prompt's responses share, and what each has for itself.
-    shared: float
-    own: float
-    # Of a prompt with all its responses.
-    row_std: float
-    # The most for a prompt with one response, and with all.
-    max_one: int
-    max_row: int
+# The sizes of KV cache on offer, as shares of the largest.
+_CACHE_SHARES = np.concatenate([0.82 ** np.arange(14), 0.05 * 0.6 ** np.arange(5), [0]])
 
 
 def generation_options(stages: StageCosts, samples: SampleStats, pinned: Pinned) -> Options:
     """Every size of KV cache, with every size of prefill batch."""
-    own, layout = samples.part(stages.layout.dp), stages.layout
-    caches, blocks, running = _caches(stages, own, pinned)
-    decoding = decode(stages, samples, own, running)
-    rows = int(np.ceil(own.rows(own.count)))
-    prompts = replace(own, count=rows, per_row=1, responses=_NO_RESPONSES)
-    limits = stages.limits(prompts, pinned)
-    cache = np.repeat(np.arange(len(caches)), len(limits))
-    limits, running = np.tile(limits, len(caches)), running[cache]
+    own, layout, sizes = samples.part(stages.layout.dp), stages.layout, stages.problem.sizes
+    round_, max_running = steady_round(stages, samples), sizes.max_num_seqs * layout.pp
+    caches, blocks, room = _caches(stages, own, round_, pinned)
+    max_running = min(max_running, own.count * (stages.problem.graph.staleness.max_age + 1))
+    phases = scheduling.phases(round_, tuple(room.tolist()), max_running)
+    # A sequence starts with one block of its own.
+    least = blocks_needed(own.prompts.min, 1, sizes.block_size)[0] / own.per_row + 1
+    decoding = decode(stages, own, round_, phases, np.clip(blocks // least, 1, max_running))
 
-    # Prompts are prefilled when they are admitted, so a small cache makes small batches.
-    admitted = np.minimum(limits, np.ceil(own.rows(running)) * own.prompts.mean)
-    batches = prompts.micro_batches(np.where(running < own.count, admitted, limits))
-    batches = replace(batches, max_tokens=prompts.micro_batches(limits).max_tokens)
-    each = _prefill(stages, batches := stages.fed(batches))
-    refills = np.ceil(own.count / running) - 1
-    prefill = stages.pipelined(each, batches) + refills * (each.total - each.slowest)
+    limits = _prefill_limits(stages, round_, pinned)
+    cache = np.repeat(np.arange(len(caches)), len(limits))
+    limits = np.tile(limits, len(caches))
+    # What has room is prefilled at the start. The rest, and what was preempted, as room is made.
+    first, sums = round_.prefills, (phases.preempted, phases.admissions)
+    preempted, admissions = (each.sum(axis=1)[cache] for each in sums)
+    at_once = np.minimum(first.tokens * min(1, max_running / round_.sequences), room[cache])
+    later = first.tokens - at_once + preempted
+    resumed = own.prompts.mean + (phases.preempted * phases.generated).sum(axis=1)[cache] / (
+        preempted + 1e-9
+    )
+    prefill, computing = np.add(
+        _prefill(stages, round_, at_once, first.length, limits, 1),
+        _prefill(stages, round_, later, resumed, limits, admissions),
+    )
 
     # [options, stages]. The null block is one more.
-    slots = (blocks[cache] + 1) * stages.problem.sizes.block_size
+    slots = (blocks[cache] + 1) * sizes.block_size
     cached = by_stage(stages.spec, "cache", layout.tp, layout.pp).max(axis=1)
     cache_bytes = np.outer(slots, cached * stages.element_bytes)
     fullest = cache_bytes.max(axis=1)
     clearing = fullest / stages.profile.rates.memory + stages.problem.mapping_seconds(fullest)
     seconds = prefill + clearing + decoding.seconds[cache]
-    prefilling = batches.max_tokens * (stages.costs.forward_bytes + stages.token_bytes)
-    prefilling += stages.context_bytes(batches) + stages.attention_bytes(batches)
     pool = None if decoding.pool is None else decoding.pool[cache]
+    prefilling = _prefill_bytes(stages, own, np.minimum(limits, slots), np.isfinite(room[cache]))
     prefilling = prefilling[:, None] + (0 if pool is None else pool)
     return Options(
         micro_batch_tokens=limits,
         recompute=np.zeros(len(limits), bool),
         cache_tokens=caches[cache],
         seconds=seconds,
-        busy=(batches.count * each.total + decoding.computing[cache]) / (layout.pp * seconds),
+        busy=(computing + decoding.computing[cache]) / (layout.pp * seconds),
         work=cache_bytes + np.maximum(prefilling, decoding.work[cache]),
         pool=pool,
     )
 
 
-def _prefill(stages: StageCosts, batches: MicroBatches) -> StageTimes:
+def steady_round(stages: StageCosts, samples: SampleStats) -> Round:
+    staleness, count = stages.problem.graph.staleness, samples.part(stages.layout.dp).count
+    round_ = Round(
+        count=count,
+        per_row=min(samples.per_row, count),
+        replicas=min(stages.layout.dp, samples.count),
+        prompts=samples.prompts,
+        responses=samples.responses,
+        slices=staleness.slices,
+        slice_tokens=staleness.slice_tokens(samples.responses.max),
+        sizes=stages.problem.sizes,
+    )
+    return scheduling.shared(round_)
+
+
+def _caches(
+    stages: StageCosts, own: SampleStats, round_: Round, pinned: Pinned
+) -> tuple[np.ndarray, ...]:
+    """The values of cache_tokens to try, their blocks, and their tokens: infinite if all fits."""
+    sizes, staleness = stages.problem.sizes, stages.problem.graph.staleness
+    limits, rows = staleness.limits(own.responses.max), np.ceil(own.rows(own.count))
+    needs = [_blocks(own.prompts, each, own.count, rows, sizes.block_size) for each in limits]
+    longest, whole = needs[0][0], sum(likely for _, likely in needs)
+    ample = min(
+        whole,
+        sizes.max_num_seqs * stages.layout.pp * longest,
+        const.CACHE_HEADROOM * round_.peak_tokens / sizes.block_size,
+    )
+    blocks = np.unique(np.maximum(longest, np.ceil(ample * _CACHE_SHARES))).astype(int)
+    caches = blocks * sizes.block_size
+    # 0 takes all sequences at once. Where that varies, only a stated size bounds the memory.
+    if blocks[-1] == whole and not own.prompts.varies and not staleness.max_age:
+        caches[-1] = 0
+    caches = choices(pinned, "cache_tokens", caches)
+    blocks = np.where(caches, np.maximum(caches // sizes.block_size, longest), whole)
+    return caches, blocks, np.where(blocks < whole, blocks * sizes.block_size, np.inf)
+
+
+@lru_cache(maxsize=1024)
+def _blocks(
+    prompts: Lengths, new_tokens: int, count: int, rows: float, block_size: int
+) -> tuple[int, int]:
+    """For the longest sequence; and for `count`, also in a step with unusually long prompts."""
+    lengths = [*prompts.quantiles.astype(int).tolist(), prompts.max]
+    shared, own = np.array([blocks_needed(each, new_tokens, block_size) for each in lengths]).T
+    all_alike, longest = rows * shared + count * own, int((shared + own).max())
+    margin = const.CACHE_MARGIN_STDS * all_alike[:-1].std() / np.sqrt(rows)
+    return longest, max(longest, int(min(np.ceil(all_alike[:-1].mean() + margin), all_alike.max())))
+
+
+def _prefill_limits(stages: StageCosts, round_: Round, pinned: Pinned) -> np.ndarray:
+    """The values of micro_batch_tokens to try."""
+    tokens = round_.prefills.tokens
+    if each := stages.profile.techniques.micro_batches_per_stage.get(stages.call.kind):
+        return np.array([int(np.ceil(tokens / (each * stages.layout.pp)))])
+    # Preempted answers are prefilled too, however short the prompts are.
+    most = max(tokens, min(round_.peak_tokens, const.EFFICIENT_PREFILL_TOKENS))
+    limits = np.ceil(most / ladder(int(np.ceil(most / min(round_.prompts.mean, 256)))))
+    return choices(pinned, "micro_batch_tokens", np.unique(limits).astype(int))
+
+
+def _prefill(
+    stages: StageCosts,
+    round_: Round,
+    tokens: np.ndarray,
+    length: Numbers,
+    limits: np.ndarray,
+    occasions: Numbers,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The seconds for so many tokens, and those that the stages compute in all.
+
+    `length` is that of the sequence that an average token is in. At each of the `occasions` the
+    pipeline is filled anew.
+    """
+    occasions, any_ = np.maximum(1, occasions), tokens >= 1
+    count = np.maximum(1, np.ceil(tokens / occasions / limits - 1e-9))
+    each = np.maximum(1, tokens / occasions / count)
+    sequences = np.maximum(1, each * round_.prefills.sequences / round_.prefills.tokens)
+    batches = MicroBatches(
+        of=_alone(round_.prompts, round_.count),
+        rows=sequences,
+        samples=sequences,
+        tokens=each,
+        response_tokens=0,
+        length=length,
+    )
+    times = _prefill_times(stages, batches)
+    slowest_hop, all_hops = stages.traffic.hops(each / stages.sequence_parts * stages.token_bytes)
+    seconds = (count - 1) * (times.slowest + slowest_hop) + times.total + all_hops
+    return any_ * occasions * seconds, any_ * occasions * count * times.total
+
+
+def _prefill_times(stages: StageCosts, batches: MicroBatches) -> StageTimes:
     """Of the model's last layer, only the projection to queries, keys and values runs."""
     layer, tokens = stages.forward(batches), batches.tokens
     skipped = layer * (1 - stages.weight_share(stages.widths.queries + stages.widths.cache))
     return stages.times(layer, stages.costs.prepare(tokens), stages.embed(tokens), -skipped)
 
 
-def _caches(stages: StageCosts, own: SampleStats, pinned: Pinned) -> tuple[np.ndarray, ...]:
-    """The values of cache_tokens to try, each with its blocks and the sequences that they hold."""
-    block_size = stages.problem.sizes.block_size
-    demand = _demand(own.prompts, own.responses.max, own.per_row, block_size)
-    max_running = min(own.count, stages.problem.sizes.max_num_seqs * stages.layout.pp)
-    counts = np.unique(np.minimum(-(-own.count // ladder(own.count)), max_running))
-    caches = _blocks_for(own, demand, counts) * block_size
-    # 0 takes all sequences at once. Where prompts vary, only a stated size bounds the memory.
-    if max_running == own.count and not own.prompts.varies:
-        caches[-1] = 0
-    caches = choices(pinned, "cache_tokens", caches)
-    stated = np.maximum(caches // block_size, demand.max_one)
-    blocks = np.where(caches, stated, _blocks_for(own, demand, own.count))
-    rows, rest = np.divmod(blocks, demand.shared + own.per_row * demand.own)
-    running = rows * own.per_row + np.maximum(0, (rest - demand.shared) // demand.own)
-    return caches, blocks, np.clip(running, 1, max_running).astype(int)
+def _prefill_bytes(
+    stages: StageCosts, own: SampleStats, limits: np.ndarray, preempts: np.ndarray
+) -> np.ndarray:
+    rows = int(np.ceil(own.rows(own.count)))
+    batches = replace(own, count=rows, per_row=1, responses=_NO_RESPONSES).micro_batches(limits)
+    resumes = preempts | bool(stages.problem.graph.staleness.max_age)
+    tokens = np.where(resumes, np.maximum(limits, batches.max_tokens), batches.max_tokens)
+    batches = replace(batches, max_tokens=tokens)
+    size = tokens * (stages.costs.forward_bytes + stages.token_bytes)
+    return size + stages.context_bytes(batches) + stages.attention_bytes(batches)
 
 
-@lru_cache(maxsize=64)
-def _demand(prompts: Lengths, new_tokens: int, per_row: int, block_size: int) -> BlockDemand:
-    lengths = [*prompts.quantiles.astype(int).tolist(), prompts.max]
-    shared, own = np.array([blocks_needed(each, new_tokens, block_size) for each in lengths]).T
-    rows = shared + per_row * own
-    return BlockDemand(
-        shared=float(shared[:-1].mean()),
-        own=float(own[:-1].mean()),
-        row_std=float(rows[:-1].std()),
-        max_one=int((shared + own).max()),
-        max_row=int(rows.max()),
-    )
-
-
-def _blocks_for(samples: SampleStats, demand: BlockDemand, count: Numbers) -> Numbers:
-    """Room for so many sequences, also in a step whose prompts are unusually long."""
-    rows = np.ceil(samples.rows(count))
-    likely = rows * demand.shared + count * demand.own
-    likely = np.ceil(likely + const.CACHE_MARGIN_STDS * np.sqrt(rows) * demand.row_std)
-    return np.maximum(demand.max_one, np.minimum(likely, rows * demand.max_row)).astype(int)
+def _alone(lengths: Lengths, count: int) -> SampleStats:
+    """Sequences that share nothing."""
+    return SampleStats(count=count, per_row=1, together=1, prompts=lengths, responses=_NO_RESPONSES)

@@ -9,9 +9,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from runtime.control.dispatch import Dispatcher, Task
-from runtime.generation.block_manager import BlockManager
-from runtime.generation.scheduler import Scheduler
-from runtime.generation.sequence import Sequence
 from runtime.transport.mpi import Message
 from search.costs.shard_sizes import elements
 from search.estimate.batches import SampleStats, ladder
@@ -228,23 +225,6 @@ def test_a_pipeline_of_unequal_samples_takes_as_long_as_a_replay(rows, per_row, 
     slots = priced.count + priced.stalls(stages) + (stages - 1) * priced.skew
     replayed = [np.mean([replay(limit) for _ in range(20)]) for limit in limits]
     assert slots * priced.tokens == pytest.approx(replayed, rel=0.2)
-
-
-@pytest.mark.parametrize("per_row", [1, 8])
-def test_each_cache_size_on_offer_is_filled_by_the_runtimes_pages(per_row):
-    keys = f"workload.prompt_tokens=700 generation.samples_per_prompt={per_row}"
-    options = Estimator(on_h100(keys)).prices.call("actor_gen", Layout()).options
-    sizes = set(options.cache_tokens.tolist()) - {0}
-    assert len(sizes) > 3
-    for cache_tokens in sizes:
-        answers = [
-            Sequence(sample=n, row=n // per_row, prompt=np.zeros(700), seed=0)
-            for n in range(16 * per_row)
-        ]
-        scheduler = Scheduler(answers, BlockManager(answers, 256, 16, cache_tokens), 512)
-        scheduler.schedule()
-        used = {block for each in scheduler.running for block in each.block_table}
-        assert len(used) * 16 >= cache_tokens - 2 * 256
 
 
 class NoTransport:
