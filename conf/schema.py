@@ -90,6 +90,12 @@ class Config:
                 f"generation.min_new_tokens={self.generation.min_new_tokens} is over "
                 f"generation.max_new_tokens={self.generation.max_new_tokens}."
             )
+        if "" in self.generation.stop:
+            raise InputError("generation.stop has an empty string, which every answer contains.")
+        if self.workload.force_lengths and not self.workload.response_tokens:
+            raise InputError(
+                "workload.force_lengths=true needs workload.response_tokens, the mean length."
+            )
 
     @property
     def dtype(self) -> str:

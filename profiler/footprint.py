@@ -18,6 +18,7 @@ from conf.sections import Train
 from profiler.meta import MetaAllocator, MetaNetwork, as_on, meta_device
 from runtime.algorithms.batch import Batch, Mean, Output
 from runtime.distributed.mesh import Mesh
+from runtime.generation.chunks import Span
 from runtime.generation.cuda_graphs import CudaGraphs
 from runtime.generation.model_runner import ModelRunner
 from runtime.generation.sequence import Sequence
@@ -91,12 +92,12 @@ def _samples(probe: Probe) -> tuple[LossHead, list[Unit]]:
 
 
 def _prefill(config: Config, stage: Stage, probe: Probe) -> Callable[[], object]:
-    """Allocates the KV cache and prefills one micro-batch. Returns one step of decoding."""
+    """Allocates the KV cache and prefills one chunk. Returns one step of decoding."""
     assert probe.decoding
-    (blocks, count, context), settings = probe.decoding, config.generation
-    table = np.zeros(-(-context // stage.device.sizes.block_size), np.int32)
+    (blocks, count, context, cached), settings = probe.decoding, config.generation
 
     def sequence(tokens: int) -> Sequence:
+        table = [0] * -(-tokens // stage.device.sizes.block_size)
         return Sequence(sample=0, row=0, prompt=np.zeros(tokens, int), seed=0, block_table=table)
 
     temperature = settings.temperature or config.eval.temperature or 0.0
@@ -109,10 +110,16 @@ def _prefill(config: Config, stage: Stage, probe: Probe) -> Callable[[], object]
         top_p=settings.top_p,
         end_tokens=(0,),
     )
-    runner = ModelRunner(stage, params, CudaGraphs(stage.mesh), blocks, len(table))
-    runner.prefill([sequence(row.prompt) for row in probe.batch], sys.maxsize)
+    graphs = CudaGraphs(stage.mesh)
+    runner = ModelRunner(stage, params, graphs, num_blocks=blocks, max_context=context)
+    starts = [cached] + [0] * (len(probe.batch) - 1)
+    ends = [start + row.prompt for start, row in zip(starts, probe.batch, strict=True)]
+    runner.prefill([Span(sequence(end), n, end) for n, end in zip(starts, ends, strict=True)])
     runner.kv_cache.copy_blocks([(0, 0)] * (count - -(-count // probe.call.samples_per_row)))
-    return partial(runner.decode, [sequence(context)] * count, 1)
+    # One sequence stands for all: the host's work on their tables is not traced.
+    longest = [sequence(context)]
+    runner.block_tables.update(longest, longest)
+    return partial(runner.decode, longest * count, 1)
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
-"""Allocates the KV cache's blocks to sequences."""
+"""Allocates the KV cache's blocks to sequences, as they need them."""
 
-import numpy as np
+from collections.abc import Hashable, Iterable
 
 from runtime.generation.sequence import Sequence
 from search.plan.sizes import blocks_needed
@@ -10,48 +10,61 @@ NULL_BLOCK = 0
 
 
 class BlockManager:
-    """A free list with reference counts. A row's sequences share their prompt's full blocks.
+    """A free list. The running sequences of a row share the full blocks of its prompt."""
 
-    A sequence reserves blocks for all of `max_new_tokens` at once, so none is ever preempted.
-    """
+    def __init__(self, capacity: int, block_size: int) -> None:
+        """`capacity` counts the blocks that sequences may take; see `cache_blocks`."""
+        self.block_size, self.num_blocks = block_size, capacity + 1
+        self._free = list(range(capacity, NULL_BLOCK, -1))
+        # By row, the sequences that hold its prompt's blocks, the oldest first.
+        self._holders: dict[Hashable, list[Sequence]] = {}
 
-    def __init__(
-        self,
-        sequences: list[Sequence],
-        max_new_tokens: int,
-        block_size: int,
-        cache_tokens: int | None,
-    ) -> None:
-        """The cache holds at least one sequence, and all at once if `cache_tokens` is None."""
-        self.block_size = block_size
-        # By row: the blocks that its sequences share, and those that each has to itself.
-        lengths = {each.row: len(each.prompt) for each in sequences}
-        self._needs = {r: blocks_needed(n, max_new_tokens, block_size) for r, n in lengths.items()}
-        self.max_table_width = max(map(sum, self._needs.values()))
-        if cache_tokens is None:
-            usable = sum(shared for shared, _ in self._needs.values())
-            usable += sum(self._needs[each.row][1] for each in sequences)
-        else:
-            usable = max(cache_tokens // block_size, self.max_table_width)
-        self.num_blocks = usable + 1
-        # Arrays, because a batch of long responses has a million blocks.
-        self._free = np.arange(NULL_BLOCK + 1, self.num_blocks, dtype=np.int32)
-        self._ref_counts = np.zeros(self.num_blocks, np.int32)
+    @property
+    def num_free(self) -> int:
+        return len(self._free)
 
-    def allocate(self, sequence: Sequence, sibling: Sequence | None) -> bool:
-        """Sets the block table, if there is room. `sibling` is running, and has the same prompt."""
-        shared, own = self._needs[sequence.row]
-        inherited = sibling.block_table[:shared] if sibling else self._free[:0]
-        if (count := shared + own - len(inherited)) > len(self._free):
-            return False
-        taken, self._free = np.split(self._free, [count])
-        sequence.block_table = np.concatenate([inherited, taken])
-        self._ref_counts[sequence.block_table] += 1
-        return True
+    def sibling(self, sequence: Sequence) -> Sequence | None:
+        """The oldest sequence that holds the blocks of this one's prompt."""
+        return holders[0] if (holders := self._holders.get(sequence.row)) else None
 
-    def deallocate(self, sequences: list[Sequence]) -> None:
-        freed = []
-        for blocks in (each.block_table for each in sequences):
-            self._ref_counts[blocks] -= 1
-            freed.append(blocks[self._ref_counts[blocks] == 0])
-        self._free = np.concatenate([*freed, self._free])
+    def num_shared(self, sequence: Sequence) -> int:
+        """The full blocks of its prompt, whose last token is an input of decoding."""
+        return (len(sequence.prompt) - 1) // self.block_size
+
+    def missing(self, sequence: Sequence, steps: int) -> int:
+        """The free blocks that it takes to decode `steps` more tokens, or up to its limit."""
+        held = len(sequence.block_table)
+        if not held and sequence.row in self._holders:
+            held = self.num_shared(sequence)
+        tokens = sequence.num_prefilled + min(steps, sequence.remaining)
+        return -(-tokens // self.block_size) - held
+
+    def allocate(self, sequence: Sequence, steps: int) -> None:
+        """Extends its block table by what is `missing`, which must be free."""
+        count = self.missing(sequence, steps)
+        if not sequence.block_table:
+            if sibling := self.sibling(sequence):
+                sequence.block_table = sibling.block_table[: self.num_shared(sequence)]
+            self._holders.setdefault(sequence.row, []).append(sequence)
+        if count > 0:
+            sequence.block_table += reversed(self._free[-count:])
+            del self._free[-count:]
+
+    def deallocate(self, sequence: Sequence) -> None:
+        holders = self._holders[sequence.row]
+        holders.remove(sequence)
+        if not holders:
+            del self._holders[sequence.row]
+        self._free += reversed(sequence.block_table[self.num_shared(sequence) if holders else 0 :])
+        sequence.block_table = []
+
+
+def cache_blocks(sequences: Iterable[Sequence], block_size: int, cache_tokens: int | None) -> int:
+    """A cache's capacity: at least the longest sequence, and with None all up to their limits."""
+    needs = [
+        (each.row, *blocks_needed(len(each.prompt), each.max_tokens, block_size))
+        for each in sequences
+    ]
+    if cache_tokens is not None:
+        return max(cache_tokens // block_size, *(shared + own for _, shared, own in needs))
+    return sum({row: shared for row, shared, _ in needs}.values()) + sum(own for *_, own in needs)

@@ -8,7 +8,7 @@ from torch import Tensor
 from runtime.distributed.mesh import Mesh
 from runtime.generation.kv_cache import KVCache
 from runtime.model.stage import Stage
-from search.plan.sizes import GRAPH_TABLE_BLOCKS, graph_batch
+from search.plan.sizes import graph_batch
 
 Step = Callable[..., tuple[Tensor, ...]]
 
@@ -29,18 +29,17 @@ class CudaGraphs:
         self._mesh, self.enabled = mesh, mesh.device.captures
         self._graphs: dict[Hashable, _Captured] = {}
         self._bound: Hashable = None
-        self._num_blocks = self.table_width = 0
+        self._num_blocks = 0
 
-    def allocate_cache(self, stage: Stage, num_blocks: int, table_width: int) -> KVCache:
+    def allocate_cache(self, stage: Stage, num_blocks: int) -> KVCache:
         """A call's KV cache. Drops the graphs if it has grown, or it or the weights have moved."""
-        # For graphs the cache and the block tables never shrink, so that shapes repeat.
+        # For graphs it never shrinks. The call uses only its own blocks, so no result changes.
         self._num_blocks = max(self._num_blocks, num_blocks) if self.enabled else num_blocks
-        self.table_width = max(self.table_width, table_width + -table_width % GRAPH_TABLE_BLOCKS)
         # A device runs one call at a time, so all caches share an arena.
         cache = KVCache(stage, self._num_blocks, arena="cache")
         if self.enabled:
             buffers = stage.weights.flat, cache.tensor
-            bound = (self.table_width, *((each.data_ptr(), each.shape) for each in buffers))
+            bound = tuple((each.data_ptr(), each.shape) for each in buffers)
             # NCCL wants all ranks of a collective to replay, or none.
             if self._mesh.tp.all_reduce(stage.device.tensor([int(bound != self._bound)])).item():
                 self._graphs.clear()

@@ -1,20 +1,72 @@
-"""The generation loop of one dp replica: schedule, prefill, decode, postprocess."""
+"""The generation engine of one dp replica: schedule, prefill, decode, postprocess."""
 
 from collections.abc import Callable
 
 import torch
 
-from runtime.generation.block_manager import BlockManager
+from runtime.generation.block_manager import BlockManager, cache_blocks
+from runtime.generation.chunks import chunks
 from runtime.generation.cuda_graphs import CudaGraphs
 from runtime.generation.model_runner import ModelRunner
 from runtime.generation.scheduler import Scheduler
 from runtime.generation.sequence import Sequence
+from runtime.generation.stop_strings import StopStrings
 from runtime.kernels.sampling_params import SamplingParams
 from runtime.model.stage import Stage
 from search.plan.placement import Placement
 
 
-@torch.no_grad()
+class Engine:
+    """Every rank of a replica runs one, and gives it the same sequences at the same steps.
+
+    Its KV cache is computed by one version of the weights, so it lasts for one call.
+    """
+
+    def __init__(
+        self,
+        stage: Stage,
+        params: SamplingParams,
+        graphs: CudaGraphs,
+        *,
+        capacity: int,
+        max_prompt_tokens: int,
+        chunk_tokens: int,
+        stop: StopStrings | None = None,
+    ) -> None:
+        """`capacity` is the cache's, in blocks. `chunk_tokens` are prefilled at once, at most."""
+        self._device, self._chunk_tokens = stage.device, chunk_tokens
+        sizes, pp = stage.device.sizes, stage.mesh.layout.pp
+        blocks = BlockManager(capacity, sizes.block_size)
+        self.scheduler = Scheduler(blocks, params, sizes, pp, stop)
+        self._runner = ModelRunner(
+            stage,
+            params,
+            graphs,
+            num_blocks=blocks.num_blocks,
+            max_context=max_prompt_tokens - 1 + params.max_new_tokens,
+        )
+
+    def add(self, sequence: Sequence) -> None:
+        """Queues a sequence. The tokens that it has are prefilled, and keep their log-probs."""
+        self.scheduler.add(sequence)
+
+    @torch.no_grad()
+    def step(self) -> list[Sequence]:
+        """Runs one *round* of decode steps, as in vLLM's multi-step scheduling.
+
+        Returns the sequences that have left: ended, or paused at their `max_tokens`.
+        """
+        work, runner = self.scheduler.schedule(), self._runner
+        for chunk in chunks(work.prefills, self._chunk_tokens):
+            runner.prefill(chunk)
+        runner.kv_cache.copy_blocks(work.copies)
+        runner.block_tables.update(work.sequences, work.admitted)
+        return self.scheduler.postprocess(*runner.decode(work.sequences, work.steps))
+
+    def close(self) -> None:
+        self._device.release(self._runner.kv_cache.tensor)
+
+
 def generate(
     stage: Stage,
     sequences: list[Sequence],
@@ -22,30 +74,33 @@ def generate(
     placement: Placement,
     graphs: CudaGraphs,
     on_finished: Callable[[list[Sequence]], None] | None = None,
-) -> None:
-    """Fills in each sequence's tokens, and on the last stage its log-probs.
+    *,
+    stop: StopStrings | None = None,
+    max_prompt_tokens: int = 0,
+) -> int:
+    """Fills in each sequence's tokens, and on the last stage its log-probs. Counts preemptions.
 
-    The scheduler runs once in a *round* of decode steps, as in vLLM's multi-step scheduling.
+    `on_finished` hears of those that have ended or reached `max_new_tokens`, not of those that
+    pause. Calls with the same `max_prompt_tokens`, a bound on their prompts, share CUDA graphs.
     """
-    if not sequences:
-        return
-    for each in (each for each in sequences if each.tokens):  # A begun one shares no blocks.
-        each.row = (each.row, each.sample)
-    sizes = stage.device.sizes
-    blocks = BlockManager(
-        sequences, params.max_new_tokens, sizes.block_size, placement.cache_tokens
+    for each in sequences:
+        each.max_tokens = min(each.max_tokens, params.max_new_tokens)
+    if not (sequences := [each for each in sequences if each.remaining > 0 and not each.ended]):
+        return 0
+    engine = Engine(
+        stage,
+        params,
+        graphs,
+        capacity=cache_blocks(sequences, stage.device.sizes.block_size, placement.cache_tokens),
+        max_prompt_tokens=max(max_prompt_tokens, *(len(each.prompt) for each in sequences)),
+        chunk_tokens=placement.micro_batch_tokens,
+        stop=stop,
     )
-    scheduler = Scheduler(sequences, blocks, sizes.max_num_seqs * stage.mesh.layout.pp)
-    runner = ModelRunner(stage, params, graphs, blocks.num_blocks, blocks.max_table_width)
-    while scheduler.waiting or scheduler.running:
-        to_prefill, to_copy = scheduler.schedule()
-        runner.prefill(to_prefill, placement.micro_batch_tokens)
-        runner.kv_cache.copy_blocks(to_copy)
-        remaining = params.max_new_tokens - min(len(each.tokens) for each in scheduler.running)
-        tokens, logprobs = runner.decode(scheduler.running, min(sizes.round_steps, remaining))
-        running = scheduler.running
-        scheduler.postprocess(tokens, logprobs, params)
-        done = [each for each in running if each.ended or len(each.tokens) == params.max_new_tokens]
+    for each in sequences:
+        engine.add(each)
+    while engine.scheduler.has_unfinished:
+        done = [s for s in engine.step() if s.ended or len(s.tokens) == params.max_new_tokens]
         if done and on_finished:
             on_finished(done)
-    stage.device.release(runner.kv_cache.tensor)
+    engine.close()
+    return engine.scheduler.preemptions

@@ -1,35 +1,46 @@
 """Runs one rank's layers for prefill and for decoding."""
 
+from itertools import pairwise
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from runtime.distributed.group import Transfer
-from runtime.generation.block_manager import NULL_BLOCK
+from runtime.generation.block_tables import BlockTables
+from runtime.generation.chunks import Span
 from runtime.generation.cuda_graphs import CudaGraphs
 from runtime.generation.sequence import Sequence
+from runtime.kernels.attention import Segment
 from runtime.kernels.sampling_params import SamplingParams
-from runtime.model.pack import pack
+from runtime.model.pack import Pack
 from runtime.model.stage import Stage
-from search.plan.batching import Unit, micro_batches
 from search.plan.model.param import split
+from search.plan.sizes import GRAPH_TABLE_BLOCKS
 
 
 class DecodeBatch:
-    """The device's state of sequences that pass through the pipeline together, padded to `size`."""
+    """The device's state of sequences that pass through the pipeline together."""
 
-    def __init__(self, stage: Stage, sequences: list[Sequence], size: int, width: int) -> None:
-        self.num_sequences = len(sequences)
-        state, last_tokens = np.zeros((4, size), np.int64), np.zeros(size, np.int64)
-        block_tables = np.full((size, width), NULL_BLOCK, np.int32)
-        for row, each in enumerate(sequences):
-            max_position = len(each.block_table) * stage.device.sizes.block_size - 1
-            state[:, row] = each.num_prefilled, len(each.tokens), max_position, each.seed
-            block_tables[row, : len(each.block_table)] = each.block_table[:width]
-            last_tokens[row] = (each.tokens or each.prompt)[-1]
-        # `state` is int64 [4, size]: num_prefilled, num_generated, max_position and seed. It is one
-        # tensor so that a graph's replay copies it in one kernel.
-        self.state, self.block_tables = map(stage.device.tensor, (state, block_tables))
+    def __init__(self, stage: Stage, sequences: list[Sequence], block_tables: Tensor) -> None:
+        """`block_tables` is int32 [size, width]. Its rows beyond the sequences' pad the batch."""
+        self.num_sequences, self.block_tables = len(sequences), block_tables
+        size = stage.device.sizes.block_size
+        rows = np.zeros((len(block_tables), 5), np.int64)
+        rows[: len(sequences)] = [
+            (
+                len(each.prompt) - 1,
+                len(each.tokens),
+                len(each.block_table) * size - 1,
+                each.seed,
+                (each.tokens or each.prompt)[-1],
+            )
+            for each in sequences
+        ]
+        *state, last_tokens = rows.T
+        # `state` is int64 [4, size]: first_position, num_generated, max_position and seed. It is
+        # one tensor so that a graph's replay copies it in one kernel.
+        self.state = stage.device.tensor(state)
         # For the next step: tokens on the first stage, [size, hidden] on the others.
         self.inputs = stage.device.tensor(last_tokens)
         # On the last stage, a [size] for each step.
@@ -41,26 +52,35 @@ class ModelRunner:
     """Runs what the scheduler has chosen. `_decode_step` is the way from one token to the next."""
 
     def __init__(
-        self, stage: Stage, params: SamplingParams, graphs: CudaGraphs, num_blocks: int, width: int
+        self,
+        stage: Stage,
+        params: SamplingParams,
+        graphs: CudaGraphs,
+        *,
+        num_blocks: int,
+        max_context: int,
     ) -> None:
-        """Allocates the KV cache. `width` is that of the longest block table."""
+        """Allocates the KV cache. No sequence will have more than `max_context` tokens in it."""
         self._stage, self._params, self._graphs = stage, params, graphs
-        self.kv_cache = graphs.allocate_cache(stage, num_blocks, width)
+        self.kv_cache, sizes = graphs.allocate_cache(stage, num_blocks), stage.device.sizes
+        # The width decides how kernels split a context, so it must not depend on earlier calls.
+        width = -(-max_context // sizes.block_size)
+        width += -width % GRAPH_TABLE_BLOCKS
+        rows = min(num_blocks, sizes.max_num_seqs * stage.mesh.layout.pp)
+        self.block_tables = BlockTables(stage.device, rows, width)
 
-    def prefill(self, sequences: list[Sequence], max_tokens: int) -> None:
-        """Writes the prompts to the KV cache, in packed micro-batches. It samples nothing."""
-        units = [
-            Unit(
-                samples=(n,),
-                row=n,
-                prompt_tokens=each.num_prefilled + len(each.tokens),
-                response_tokens=0,
-            )
-            for n, each in enumerate(sequences)
-            if each.num_prefilled or each.tokens
-        ]
-        for batch in micro_batches(units, max_tokens):
-            self._prefill_batch([sequences[unit.row] for unit in batch])
+    def prefill(self, chunk: list[Span]) -> None:
+        """Writes one packed micro-batch to the KV cache. It samples nothing."""
+        stage, pack = self._stage, _pack(chunk)
+        context = self.kv_cache.prefill_context(chunk, pack)
+        hidden = stage.receive(pack)
+        *layers, last = stage.blocks
+        for layer in layers:
+            hidden = layer(hidden, context)
+        if stage.mesh.last:  # Of the model's last layer, only the keys and values are needed.
+            last.fill_cache(hidden, context)
+        else:
+            stage.send(last(hidden, context))
 
     def decode(
         self, sequences: list[Sequence], steps: int
@@ -68,12 +88,13 @@ class ModelRunner:
         """The next tokens, [sequences, steps], on all stages; and on the last, their log-probs."""
         stage, graphs, pp = self._stage, self._graphs, self._stage.mesh.layout.pp
         # A graph needs block tables of one width. Without, they span only the blocks in use.
-        longest = max(each.num_prefilled + len(each.tokens) for each in sequences) + steps
-        width = graphs.table_width if graphs.enabled else -(-longest // self.kv_cache.block_size)
+        tables = self.block_tables
+        width = tables.width if graphs.enabled else max(len(s.block_table) for s in sequences)
+        parts = (split(len(sequences), pp, index) for index in range(pp))
         batches = [
-            DecodeBatch(stage, sequences[own.start : own.stop], graphs.batch_size(len(own)), width)
-            for index in range(pp)
-            if (own := split(len(sequences), pp, index))
+            DecodeBatch(stage, own, tables.of(own, graphs.batch_size(len(own)), width))
+            for part in parts
+            if (own := sequences[part.start : part.stop])
         ]
         self.run_round(batches, steps)
         mesh = stage.mesh
@@ -132,10 +153,10 @@ class ModelRunner:
     ) -> tuple[Tensor, ...]:
         """[batch] tokens and their log-probs on the last stage; [batch, hidden] on the others."""
         stage = self._stage
-        num_prefilled, num_generated, max_positions, seeds = state
+        first_positions, num_generated, max_positions, seeds = state
         # A finished sequence decodes on until the round ends, and the scheduler drops those tokens.
         # The clamp keeps its KV writes inside its own blocks.
-        positions = torch.minimum(num_prefilled + num_generated, max_positions)
+        positions = torch.minimum(first_positions + num_generated, max_positions)
         context = self.kv_cache.decode_context(block_tables, positions)
         hidden = stage.embedding(inputs) if stage.mesh.first else inputs
         hidden = stage.decode(hidden, context)
@@ -145,20 +166,15 @@ class ModelRunner:
         head, sample = stage.head, stage.device.kernels.sample
         return sample(head.logits(hidden), seeds, num_generated, self._params, head.vocab, head.tp)
 
-    def _prefill_batch(self, sequences: list[Sequence]) -> None:
-        stage, size = self._stage, self.kv_cache.block_size
-        prompts = pack([(np.array([*each.prompt, *each.tokens][:-1]), []) for each in sequences])
-        blocks = [
-            each.block_table[np.arange(each.num_prefilled + len(each.tokens)) // size]
-            for each in sequences
-        ]
-        slots = np.concatenate(blocks, dtype=np.int64) * size + prompts.positions % size
-        context = self.kv_cache.writing(stage.context_of(prompts), stage.device.tensor(slots))
-        hidden = stage.receive(prompts)
-        *layers, last = stage.blocks
-        for layer in layers:
-            hidden = layer(hidden, context)
-        if stage.mesh.last:  # Of the model's last layer, only the keys and values are needed.
-            last.fill_cache(hidden, context)
-        else:
-            stage.send(last(hidden, context))
+
+def _pack(spans: list[Span]) -> Pack:
+    """A span's prefix is its cached keys, which lie behind the pack's own tokens."""
+    own = np.cumsum([0, *(each.stop - each.start for each in spans)]).tolist()
+    cached = np.cumsum([own[-1], *(each.start for each in spans)]).tolist()
+    bounds = zip(pairwise(own), pairwise(cached), strict=True)
+    return Pack(
+        tokens=np.concatenate([each.token_ids(start, stop) for each, start, stop in spans]),
+        positions=np.concatenate([np.arange(each.start, each.stop) for each in spans]),
+        segments=[Segment(range(*tokens), range(*prefix)) for tokens, prefix in bounds],
+        outputs=np.empty(0, np.int64),
+    )

@@ -14,7 +14,7 @@ class Sequence:
 
     # Its number among the step's samples.
     sample: int
-    # Names its prompt, such as by step and row. Sequences of one prompt are neighbours.
+    # Names its prompt, such as by step and row. Sequences of one prompt share its KV blocks.
     row: Hashable
     prompt: np.ndarray
     # Seeds its sampling noise; see `sequence_seed`.
@@ -23,7 +23,8 @@ class Sequence:
     max_tokens: int = sys.maxsize
     # For benchmarks: it ends at this many tokens, as if with an end token.
     forced_length: int | None = None
-    block_table: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))
+    # Empty unless it is running.
+    block_table: list[int] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     # It has left the engine; `ended` says that this was not at a limit.
@@ -32,8 +33,17 @@ class Sequence:
 
     @property
     def num_prefilled(self) -> int:
-        """All of the prompt but its last token, which is the first decode step's input."""
-        return len(self.prompt) - 1
+        """All its tokens but the last, which is the next decode step's input."""
+        return len(self.prompt) + len(self.tokens) - 1
+
+    @property
+    def remaining(self) -> int:
+        return self.max_tokens - len(self.tokens)
+
+    def token_ids(self, start: int, stop: int) -> np.ndarray:
+        """Those at these positions of the prompt and the answer together."""
+        own = self.tokens[max(0, start - len(self.prompt)) : max(0, stop - len(self.prompt))]
+        return np.concatenate([self.prompt[start:stop], np.array(own, np.int64)])
 
 
 def sequence_seed(seed: int, step: int, call: str, sample: int) -> int:

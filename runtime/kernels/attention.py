@@ -1,7 +1,7 @@
 """Causal attention over packed sequences, in which several responses may share one prompt."""
 
 from collections.abc import Sequence
-from functools import cache
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from runtime.devices.device import Device
-from search.plan.sizes import MAX_ATTENTION_PADDING
+from search.plan.sizes import MAX_ATTENTION_PADDING, MAX_MASK_PAIRS
 
 # Query-key pairs of padding that cost less than one more call of the kernel.
 _FREE_PADDING = 2048
@@ -33,13 +33,17 @@ class Attend(Protocol):
     ) -> Tensor:
         """`q` and the result are [tokens, heads, head_dim]; `k` and `v` have kv_heads.
 
+        `k` and `v` may go on beyond the tokens of `q`, with keys that only prefixes name.
         A query sees the last `window` keys, its own included. `scale` multiplies the scores.
         """
 
 
-def attention(segments: Sequence[Segment], device: Device) -> Attend:
-    """Prepares a pack for all layers. Segments of like length go to SDPA as one padded batch."""
-    batches = [_PaddedBatch(members, device) for members in _group_by_length(segments)]
+def attention(segments: Sequence[Segment], device: Device, *, tiled: bool = False) -> Attend:
+    """Prepares a pack for all layers. Segments of like length go to SDPA as one padded batch.
+
+    Layers share the masks. If `tiled`, each layer makes its own instead, a few queries at a time.
+    """
+    batches = [_PaddedBatch(members, device, tiled) for members in _group_by_length(segments)]
     padded = np.concatenate([batch.queries.ravel() for batch in batches])
     query_index = device.tensor(padded)
     key_index = device.tensor(np.concatenate([batch.keys.ravel() for batch in batches]))
@@ -47,8 +51,6 @@ def attention(segments: Sequence[Segment], device: Device) -> Attend:
     unpad_index = device.tensor(np.unique(padded, return_index=True)[1])
 
     def attend(q: Tensor, k: Tensor, v: Tensor, window: int | None, scale: float) -> Tensor:
-        if q.is_cuda:  # There the kernel that takes a mask knows no grouped queries.
-            k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], 1) for each in (k, v))
         queries = q.index_select(0, query_index).split([batch.queries.size for batch in batches])
         sizes = [batch.keys.size for batch in batches]
         keys, values = (gather_keys(each, key_index).split(sizes) for each in (k, v))
@@ -96,30 +98,41 @@ gather_keys = _GatherKeys.apply
 class _PaddedBatch:
     """Segments of one SDPA call. `queries` and `keys` index the pack, [segments, longest]."""
 
-    def __init__(self, segments: list[Segment], device: Device) -> None:
+    def __init__(self, segments: list[Segment], device: Device, tiled: bool) -> None:
         self.queries = _pad([np.arange(each.own.start, each.own.stop) for each in segments])
         self.keys = _pad([keys_of(each) for each in segments])
         positions = _pad([np.arange(len(each.prefix), each.keys) for each in segments])
-        if (positions == positions[0]).all():
-            positions = positions[:1]
-        has_prefix, keys = any(each.prefix for each in segments), self.keys.shape[1]
-
-        @cache
-        def mask(window: int | None) -> Tensor | None:
-            if not has_prefix and (window is None or window >= keys):
-                return None
-            query = device.tensor(positions)[:, None, :, None]
-            return additive_mask(device.tensor(np.arange(keys)), query, window, device.dtype)
-
-        self._mask = mask
+        self._positions = positions[:1] if (positions == positions[0]).all() else positions
+        self._has_prefix = any(each.prefix for each in segments)
+        self._device, self._tiled = device, tiled
+        self._masks: dict[int | None, Tensor] = {}
 
     def attend(self, qkv: list[Tensor], window: int | None, scale: float) -> Tensor:
         q, k, v = (each.unflatten(0, (len(self.queries), -1)).transpose(1, 2) for each in qkv)
-        mask = self._mask(window)
-        output = F.scaled_dot_product_attention(
-            q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
+        if q.is_cuda:  # There the kernel that takes a mask knows no grouped queries.
+            k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], 1) for each in (k, v))
+        sdpa = partial(
+            F.scaled_dot_product_attention, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
         )
+        queries, keys = q.shape[2], k.shape[2]
+        if not self._has_prefix and (window is None or window >= keys):
+            output = sdpa(q, k, v, None, is_causal=True)
+        elif self._tiled:
+            output, step = torch.empty_like(q), -(-MAX_MASK_PAIRS // (len(self._positions) * keys))
+            for tile in (slice(start, start + step) for start in range(0, queries, step)):
+                at = self._positions[:, tile]
+                seen = slice(max(0, at.min() + 1 - window) if window else 0, at.max() + 1)
+                parts = q[:, :, tile], k[:, :, seen], v[:, :, seen]
+                output[:, :, tile] = sdpa(*parts, self._mask(at, seen, window))
+        else:
+            if window not in self._masks:
+                self._masks[window] = self._mask(self._positions, slice(0, keys), window)
+            output = sdpa(q, k, v, self._masks[window])
         return output.transpose(1, 2).flatten(0, 1)
+
+    def _mask(self, positions: np.ndarray, keys: slice, window: int | None) -> Tensor:
+        query, key = map(self._device.tensor, (positions, np.arange(keys.start, keys.stop)))
+        return additive_mask(key, query[:, None, :, None], window, self._device.dtype)
 
 
 def _group_by_length(segments: Sequence[Segment]) -> list[list[Segment]]:

@@ -48,6 +48,12 @@ class Kernels:
                 found[operation] = _compile(found[operation])
         return Kernels(names=dict(names), **found)
 
+    @property
+    def prefill_attention(self) -> Callable[..., Any]:
+        """`attention` for long contexts. Only the twin has masks, and it then keeps them small."""
+        twin = self.names["attention"] == TWIN
+        return partial(self.attention, tiled=True) if twin else self.attention
+
     def tuned_for_cpu(self, cache_folder: Path) -> "Kernels":
         """With the `*_cpu.py` variants of two twins, which speed up decoding."""
         linear = partial(load("matmul", "cpu"), cache_folder)

@@ -22,8 +22,8 @@ class Context(NamedTuple):
     attend: Attend
     # In generation: where a layer's keys and values go.
     writes: Callable[[int], CacheWrite] | None = None
-    # In a decode step, `attend` reads the KV cache.
-    decoding: bool = False
+    # And from a layer and its new keys and values to those that `attend` gets, after that write.
+    reads: Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
 
 
 class ParallelSublayer(ABC):
@@ -66,8 +66,8 @@ class ParallelAttention(ParallelSublayer):
 
     def activate(self, x: Tensor, context: Context) -> Tensor:
         q, k, v = self.heads(x, context)
-        if context.decoding and context.writes:
-            k, v, _ = context.writes(self.layer)
+        if context.reads:
+            k, v = context.reads(self.layer, k, v)
         return context.attend(q, k, v, self._spec.window, self._spec.head_dim**-0.5).flatten(1)
 
     def heads(self, qkv: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor]:

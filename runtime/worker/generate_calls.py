@@ -3,14 +3,19 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
+from tokenizers import Tokenizer
 
 from runtime.checkpoint.answers import Answers
+from runtime.data.rows import Rows
+from runtime.data.text import TOKENIZER
 from runtime.distributed.mesh import Mesh
 from runtime.generation import sequence
 from runtime.generation.cuda_graphs import CudaGraphs
 from runtime.generation.engine import generate
+from runtime.generation.stop_strings import StopStrings
 from runtime.kernels.sampling_params import SamplingParams
 from runtime.model.stage import Stage
 from runtime.transport.requests import Reply, Request, RolloutId
@@ -31,25 +36,51 @@ class GenerateCalls:
     eval_temperature: float | None
     # For benchmarks: the lengths among which each answer's seed picks. Empty leaves them free.
     forced_lengths: Sequence[int]
+    stop: Sequence[str] = ()
     # Gets the tokens, by sample, of a share's answers that have just finished for good. It is
     # called between rounds on the rank that keeps results, so it must return at once.
     on_finished: Callable[[Call, BatchLoader, dict[int, np.ndarray]], None] | None = None
     _cuda_graphs: dict[str, CudaGraphs] = field(default_factory=dict)
+    # By the data's folder: its longest prompt, and the stop strings in its tokens.
+    _of_data: dict[Path, tuple[int, StopStrings | None]] = field(default_factory=dict)
 
     def perform(
         self, stage: Stage, call: Call, request: Request, shares: Sequence[BatchLoader]
     ) -> Reply:
         """`shares` has a loader for each step, the oldest first."""
+        if not shares:
+            return Reply(totals={"preemptions": 0})
         by_step = {share.request.step: self._sequences(stage.mesh, share) for share in shares}
         sequences = [each for own in by_step.values() for each in own]
         sampling = self._sampling(call, request, stage.spec.vocab)
         graphs = self._cuda_graphs.setdefault(call.name, CudaGraphs(stage.mesh))
         share_of = {each: share for share in shares for each in by_step[share.request.step]}
-        report = partial(self._report, share_of) if stage.mesh.keeps_results else None
-        generate(stage, sequences, sampling, self.placements[call.name], graphs, report)
-        kept = by_step.items() if stage.mesh.keeps_results else ()
-        advances = [self.rollouts.put(RolloutId(s, call.name), _answers(own)) for s, own in kept]
-        return Reply(advances=advances)
+        longest, stop = self._read_data(shares[0].folder)
+        preemptions = generate(
+            stage,
+            sequences,
+            sampling,
+            self.placements[call.name],
+            graphs,
+            partial(self._report, share_of) if stage.mesh.keeps_results else None,
+            stop=stop,
+            max_prompt_tokens=longest,
+        )
+        if not stage.mesh.keeps_results:
+            return Reply()
+        advances = [
+            self.rollouts.put(RolloutId(step, call.name), _answers(own))
+            for step, own in by_step.items()
+        ]
+        return Reply(advances=advances, totals={"preemptions": preemptions})
+
+    def _read_data(self, folder: Path) -> tuple[int, StopStrings | None]:
+        if folder not in self._of_data:
+            stop = None
+            if self.stop:
+                stop = StopStrings(self.stop, Tokenizer.from_file(str(folder / TOKENIZER)))
+            self._of_data[folder] = int(Rows(folder).prompt_lengths.max()), stop
+        return self._of_data[folder]
 
     def _report(
         self, share_of: Mapping[sequence.Sequence, BatchLoader], finished: list[sequence.Sequence]

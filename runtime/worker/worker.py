@@ -174,6 +174,7 @@ def _generate_calls(run: RunContext, rollouts: RolloutStore) -> GenerateCalls:
         ),
         eval_temperature=config.eval.temperature,
         forced_lengths=lognormal_lengths(forced, workload.response_spread) if forced else (),
+        stop=() if forced else generation.stop,
     )
 
 

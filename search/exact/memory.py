@@ -16,7 +16,7 @@ from search.plan.graph import Call, Kind
 from search.plan.model.spec import ModelSpec
 from search.plan.placement import Placement
 from search.plan.shards import stage_layers
-from search.plan.sizes import GRAPH_TABLE_BLOCKS, blocks_needed, graph_batch
+from search.plan.sizes import GRAPH_TABLE_BLOCKS, blocks_needed, graph_batch, headroom_tokens
 
 _NO_LIMIT = 2**40
 
@@ -27,6 +27,8 @@ class DecodeSizes(NamedTuple):
     blocks: int
     sequences: int
     context: int
+    # The most keys that a chunk of prefill gathers from the cache.
+    cached: int
 
 
 class Probe(NamedTuple):
@@ -173,26 +175,81 @@ def _filled(rows: Iterable[tuple[int, np.ndarray]], tokens: int) -> Iterator[Row
 def _generation(
     problem: Problem, call: Call, placement: Placement
 ) -> tuple[MicroBatch, DecodeSizes]:
-    """The largest batch of prompts to prefill, and the largest decode step."""
+    """The largest chunk of prefill, and the largest decode step."""
     samples, sizes, pp = problem.samples(call), problem.sizes, placement.layout.pp
-    new, block, (steps, _) = samples.responses.max, sizes.block_size, longest_steps(problem, call)
-    division = 1, placement.layout.dp, _NO_LIMIT
-    shares = {own for step in steps for each in step.batched(samples, *division) for [own] in each}
-    needs = {row.prompt: blocks_needed(row.prompt, new, block) for own in shares for row in own}
-    if placement.cache_tokens is None:
-        blocks = max(sum(needs[p][0] + len(a) * needs[p][1] for p, a in own) for own in shares)
-    else:
-        blocks = max(placement.cache_tokens // block, *map(sum, needs.values()))
-    demands = [*needs.values(), blocks_needed(samples.prompts.min, new, block)]
+    block, chunk = sizes.block_size, placement.micro_batch_tokens
+    staleness = problem.graph.staleness
+    limits = staleness.limits(max(problem.config.generation.max_new_tokens, samples.responses.max))
+    load = (_stale_load if staleness.max_age else _load)(problem, call, placement.layout.dp, limits)
+    blocks, longest = load.blocks, load.prompts[0]
+    if placement.cache_tokens is not None:
+        blocks = max(placement.cache_tokens // block, sum(blocks_needed(longest, limits[0], block)))
+    # Each running sequence had its headroom when the last of them was admitted.
+    headroom = min(limits[-1], headroom_tokens(limits[-1], sizes.round_steps))
+    # Within a block's length of the shortest prompt lies the one that takes the least.
+    demands = [blocks_needed(samples.prompts.min + n, headroom, block) for n in range(block)]
     fitting = max(blocks / (shared / samples.per_row + own) for shared, own in demands)
-    count = max(Totals.of(own).samples for own in shares)
-    count = min(count, int(fitting), sizes.max_num_seqs * pp)
-    context = max(needs) + new + sizes.round_steps
+    count = min(load.sequences, max(1, int(fitting)), sizes.max_num_seqs * pp)
+    if blocks < load.blocks or staleness.slices > 1:
+        # Begun answers are prefilled too, each onto its prompt's cached keys.
+        tokens = min(blocks * block, count * (longest + limits[0]))
+        cached = longest + limits[0] + min(chunk, (count - 1) * longest)
+        # Unequal, as attention's twin pads those.
+        lengths = [longest + limits[0] * (10 - n % 2) // 10 for n in range(count)]
+    else:
+        tokens, lengths = sum(load.prompts), load.prompts
+        cached = longest if tokens > chunk else 0
+    ends = np.minimum(np.cumsum(lengths), min(chunk, tokens))
+    prefill = tuple(RowTokens(n, ()) for n in np.diff(ends, prepend=0).tolist() if n)
+    # Block tables have room for the data's longest prompt.
+    context = max(longest, samples.prompts.max) + limits[0]
     if problem.profile.captures:
         count = graph_batch(-(-count // pp)) * pp
         context += -context % (GRAPH_TABLE_BLOCKS * block)
+    return prefill, DecodeSizes(blocks + 1, count, context, cached)
+
+
+class _Load(NamedTuple):
+    """The most that a generate call gives one replica."""
+
+    # For all its sequences up to their limits.
+    blocks: int
+    sequences: int
+    # The longest first.
+    prompts: list[int]
+
+
+def _load(problem: Problem, call: Call, dp: int, limits: list[int]) -> _Load:
+    """In a synchronous run, from each step's own division."""
+    samples, block = problem.samples(call), problem.sizes.block_size
+    steps, _ = longest_steps(problem, call)
+    batched = (each for step in steps for each in step.batched(samples, 1, dp, _NO_LIMIT))
+    shares = {own for each in batched for [own] in each}
+    needs = {p: blocks_needed(p, limits[0], block) for own in shares for p, _ in own}
     # Prompts join as others end, so any of them may be prefilled together.
     prompts = max((sorted(row.prompt for row in own)[::-1] for own in shares), key=sum)
-    ends = np.minimum(np.cumsum(prompts), max(placement.micro_batch_tokens, max(needs)))
-    prefill = tuple(RowTokens(n, ()) for n in np.diff(ends, prepend=0).tolist() if n)
-    return prefill, DecodeSizes(blocks + 1, count, context)
+    return _Load(
+        max(sum(needs[p][0] + len(a) * needs[p][1] for p, a in own) for own in shares),
+        max(Totals.of(own).samples for own in shares),
+        [max(needs), *prompts[1:]],
+    )
+
+
+def _stale_load(problem: Problem, call: Call, dp: int, limits: list[int]) -> _Load:
+    """A bound for a round over several steps, as no one knows which answers will go on.
+
+    Rows are balanced by their tokens at the limit. So a replica has at most its share of each
+    step's rows, and where begun answers are balanced together, one row more.
+    """
+    samples, block = problem.samples(call), problem.sizes.block_size
+    prompt, per_row = samples.prompts.max, samples.per_row
+    rows = limits * -(-samples.count // (per_row * dp))
+    if dp > 1 and problem.graph.staleness.slices > 1:
+        rows.append(limits[0])
+    tokens = sum(prompt + per_row * limit for limit in rows)
+    # With several replicas, one may get more of the rows that have fewer tokens.
+    lightest = limits[-1] + samples.prompts.min / per_row
+    count = min(samples.count * len(limits), int(tokens / lightest) + 1)
+    # An answer's first block repeats the prompt's end, and its last is not full.
+    blocks = tokens // block + 2 * count
+    return _Load(blocks, count, [prompt] * -(-count // per_row))

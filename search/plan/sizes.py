@@ -19,6 +19,7 @@ SIZES = {
     "cpu": Sizes(block_size=16, round_steps=8, logit_tokens=256, max_num_seqs=256),
     "cuda": Sizes(block_size=16, round_steps=16, logit_tokens=2048, max_num_seqs=512),
 }
+_MAX_HEADROOM = 512
 # Captured decode steps have one of these batch sizes, or a multiple of the last.
 GRAPH_BATCHES = (1, 4, 16, 32, 64)
 # Their block tables are a multiple of this wide.
@@ -31,6 +32,8 @@ _FILLING_PROGRAMS, _MAX_SPLITS = 512, 64
 BUCKET_ALIGNMENT = 64
 # The attention twin pads sequences into one batch while its work grows by at most this factor.
 MAX_ATTENTION_PADDING = 1.2
+# In prefill, it masks at most this many query-key pairs at once.
+MAX_MASK_PAIRS = 1 << 24
 # On a CPU, so many sequences may gather their KV blocks together. Gathering a block and reading it
 # costs as much as this many more sequences that attend to it.
 BUNDLE_SIZES, BLOCK_READ_COST = (2, 3, 4, 5, 8), 8
@@ -51,8 +54,17 @@ def context_splits(programs: int, max_context: int) -> tuple[int, int]:
     return filling, min(wanted, -(-max_context // SHORTEST_SPLIT), _MAX_SPLITS)
 
 
+def headroom_tokens(limit: int, round_steps: int) -> int:
+    """A sequence is admitted only if the KV cache lets all that run decode this many more tokens.
+
+    `limit` is where a sequence pauses or is cut off. Less headroom preempts more, and more leaves
+    the cache idle: see `benchmarks/preemption.py`.
+    """
+    return max(round_steps, min(limit // 16, _MAX_HEADROOM))
+
+
 def blocks_needed(prompt_tokens: int, new_tokens: int, block_size: int) -> tuple[int, int]:
-    """The KV blocks that a prompt's responses share, and those that each reserves for itself.
+    """The KV blocks that a prompt's responses share, and those that each has to itself at most.
 
     A prompt's last token is not prefilled: it is the first input of decoding.
     """

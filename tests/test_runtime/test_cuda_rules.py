@@ -88,8 +88,8 @@ def test_a_decode_round_reads_no_value_and_makes_no_host_tensor(folder, sampling
         stage = Stage(Weights(read_spec(folder), layout, 0, device), mesh)
         answers = [Sequence(sample=0, row=0, prompt=np.array([1, 4]), seed=1, block_table=[1])]
         settings = SamplingParams(max_new_tokens=8, end_tokens=(2,), **sampling)
-        runner = ModelRunner(stage, settings, CudaGraphs(mesh), num_blocks=2, width=1)
-        batch = DecodeBatch(stage, answers, size=2, width=1)
+        runner = ModelRunner(stage, settings, CudaGraphs(mesh), num_blocks=2, max_context=9)
+        batch = DecodeBatch(stage, answers, device.tensor([[1], [0]], torch.int32))
         with torch.no_grad():
             runner.run_round([batch], 1)  # As before a capture.
             with OnlyMeta():

@@ -106,6 +106,12 @@ def _check_all_is_given(config: Config, graph: Graph) -> None:
             f"{graph.name} needs a reward. Set reward.fn (FILE.py:NAME, or a built-in such as "
             "gsm8k), models.reward.path, or both."
         )
+    synthetic = SYNTHETIC in (config.data.path, config.eval.path)
+    if config.generation.stop and synthetic and graph.has(Kind.GENERATE):
+        raise InputError(
+            "generation.stop needs a tokenizer, and synthetic data has none. Use a file of "
+            "prompts, or set generation.stop=[]."
+        )
     main = graph.main_model
     if config.models[main].path == TINY and config.data.path not in (LETTERS, SYNTHETIC):
         warn(
