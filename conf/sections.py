@@ -79,7 +79,12 @@ class Reward:
     """Call each function once before any job is queued. Turn it off for a function that works only
     on a compute node."""
     workers: int = key(1, Tag.REWARD_FN, min=1)
-    """Processes that call the functions side by side."""
+    """Processes that call the functions side by side, on each node that scores."""
+    nodes: int | None = key(None, Tag.REWARD_FN, min=1)
+    """The most nodes that score. Unset: all."""
+    start_early: bool = key(True, Tag.REWARD_FN)
+    """Score answers as they finish, while others are still sampled. For a function that keeps state
+    from call to call, turn it off and set `reward.nodes=1`."""
     prompts_per_call: int = key(1, Tag.REWARD_FN, min=1)
     """One call gets all answers to this many prompts."""
     classifier_reads_prompt: bool = key(False, Tag.FREE)
@@ -196,7 +201,8 @@ class Workload:
     force_lengths: bool = key(False, Tag.REPLAN | Tag.HISTORY | Tag.SAMPLING)
     """For benchmarks: answers end at lengths drawn from these two keys, and not at an end token."""
     reward_seconds: float | None = key(None, Tag.REPLAN | Tag.HISTORY, min=0)
-    """What the reward functions add for each sample. Unset: the last run's."""
+    """The time that one node's `reward.workers` processes together need for each sample.
+    Unset: the last run's."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,12 +1,13 @@
 """Everything that is fixed for a job. Each rank builds the same from the run folder."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from conf.schema import Config
-from runtime.data.rows import Rows
+from runtime.data.rows import Rows, rows_for_step
 from runtime.folder import Inputs, RunFolder
 from search.plan.graph import Graph
 from search.plan.graph_config import build_graph
@@ -58,6 +59,13 @@ class RunContext:
         assert self.inputs.eval_data
         return Rows(Path(self.inputs.eval_data))
 
+    def batch_rows(self, step: int) -> Sequence[int]:
+        """A batch's rows of its data. An evaluation's batches count down from -1."""
+        config, size = self.config, self.config.train.batch_size
+        if step < 0:
+            return range(len(self.eval_rows))[(-step - 1) * size :][:size]
+        return rows_for_step(len(self.rows), size, config.seed, step, config.data.shuffle)
+
     def open_data(self) -> list[Rows]:
         return [self.rows, *([self.eval_rows] if self.inputs.eval_data else [])]
 
@@ -67,5 +75,5 @@ class RunContext:
 
     @property
     def host_rank(self) -> int:
-        """The rank that runs the calls that need no device, far from the master."""
+        """The rank that runs the algorithm's functions and adds up rewards, far from the master."""
         return self.config.cluster.devices - 1

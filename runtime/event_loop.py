@@ -63,6 +63,8 @@ class EventLoop:
                 self._store.serve(message)
             case "samples":
                 self._store.deliver(message)
+            case "answers" | "scores":
+                self._lanes.deliver(message)
             case "stop" if self._master:
                 self._master.stopping = True
             case "stack":

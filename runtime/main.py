@@ -35,7 +35,8 @@ def serve(folder: RunFolder, mpi: Any, signalled: Event) -> None:
     from runtime.worker.worker import Worker  # Loads torch, which the bootstrap has set up.
 
     store = SampleStore(transport)
-    lanes = Lanes(Worker(run, world.network, store), transport, partial(abort, folder, world.rank))
+    worker = Worker(run, world.network, store, transport)
+    lanes = Lanes(worker, transport, partial(abort, folder, world.rank))
     world.barrier()  # Silence counts from here.
     EventLoop(run, transport, store, lanes, signalled).run()
     world.barrier()

@@ -18,8 +18,9 @@ The master shares its thread with MPI, so it is a generator: `yield` waits for m
 
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
+from math import ceil
 from typing import Any
 
 from runtime.context import RunContext
@@ -29,8 +30,8 @@ from runtime.control.dispatch import Dispatcher, Task
 from runtime.control.recorder import Recorder
 from runtime.control.rollouts import Rollouts
 from runtime.control.step_state import Metrics, StepState
-from runtime.data.rows import rows_for_step
 from search.plan.schedule import STEPS_IN_FLIGHT, Action, Hazards, Lane, step_actions
+from search.plan.scorers import Scorers
 
 
 class Master:
@@ -50,6 +51,7 @@ class Master:
             run.graph,
             devices=config.cluster.devices,
             minibatches=config.train.minibatches,
+            scorers=Scorers.of(config),
         )
         # Set by the event loop on a signal or a stop request.
         self.stopping = False
@@ -68,7 +70,7 @@ class Master:
         run, config = self._run, self._run.config
         yield from self._files.finish(run.open_data)
         limits = run.graph.staleness.limits(config.generation.max_new_tokens)
-        self._rollouts = Rollouts(run.graph, run.rows, self._rows_of, limits)
+        self._rollouts = Rollouts(run.graph, run.rows, run.batch_rows, limits)
         self._step, self._state = yield from self._checkpointer.restore(self._rollouts)
         self._newest_state, self._first_step = self._state, self._step + 1
         self._recorder = yield from self._files.finish(
@@ -139,7 +141,7 @@ class Master:
             expected *= 1 + self._run.graph.staleness.max_age
         task = Task(
             name=action.name,
-            ranks=action.devices or (self._run.host_rank,),
+            ranks=batch.ranks(action),
             lanes=action.lanes,
             job="action",
             requests=lambda: batch.requests(action, self._newest_state, self._step),
@@ -153,15 +155,15 @@ class Master:
     def _evaluate(self) -> Iterator[None]:
         """Runs the held-out data, a batch at a time. A stop leaves no partial result."""
         run, data, size = self._run, self._run.eval_rows, self._run.config.train.batch_size
-        starts = enumerate(range(0, len(data), size), 1)
-        batches = {-number: range(len(data))[start : start + size] for number, start in starts}
         # Whatever the staleness, the newest weights sample whole answers.
         limits, metrics = [run.config.generation.max_new_tokens], Metrics()
-        rollouts, hazards = Rollouts(run.graph, data, batches.__getitem__, limits), Hazards()
-        for number, rows in batches.items():
+        rollouts, hazards = Rollouts(run.graph, data, run.batch_rows, limits), Hazards()
+        for number in range(-1, -1 - ceil(len(data) / size), -1):
             if self.stopping:
                 return
-            batch = self._new_batch(data, rows, rollouts, number, self._step, metrics)
+            batch = self._new_batch(
+                data, run.batch_rows(number), rollouts, number, self._step, metrics
+            )
             for action in run.eval_schedule:
                 self._submit(action, batch, hazards)
             while not batch.done:
@@ -177,12 +179,8 @@ class Master:
         yield from self._checkpointer.save(self._step, self._state, self._rollouts, last=last)
 
     def _training_batch(self, step: int) -> StepState:
-        rows = self._rows_of(step)
+        rows = self._run.batch_rows(step)
         return self._new_batch(self._run.rows, rows, self._rollouts, step, step - 1, Metrics())
-
-    def _rows_of(self, step: int) -> Sequence[int]:
-        config, rows = self._run.config, len(self._run.rows)
-        return rows_for_step(rows, config.train.batch_size, config.seed, step, config.data.shuffle)
 
     def _pauses_after(self, step: int) -> bool:
         last = step == self._run.config.train.steps

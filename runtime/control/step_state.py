@@ -16,6 +16,7 @@ from search.plan.batching import divide
 from search.plan.graph import RESPONSE, Call, Graph, Kind
 from search.plan.placement import Layout
 from search.plan.schedule import Action, Verb
+from search.plan.scorers import Scorers
 
 
 class Metrics:
@@ -48,10 +49,12 @@ class StepState:
         *,
         devices: int,
         minibatches: int,
+        scorers: Scorers,
     ) -> None:
         self._graph, self._data, self._rows = graph, data, np.array(rows)
         self.step, self._steps_done, self._rollouts = step, steps_done, rollouts
         self._minibatches = minibatches if step > 0 else 1
+        self._scorers = scorers
         self.tasks: dict[Task, Action] = {}
         self.metrics = metrics
         self.logged_samples: list[dict[str, Any]] = []
@@ -84,6 +87,12 @@ class StepState:
             if task.issued is not None and action.verb is Verb.CALL
         )
 
+    def ranks(self, action: Action) -> Sequence[int]:
+        """The ranks that run an action."""
+        if self._graph.calls[action.call].kind is Kind.REWARD_FUNCTIONS:
+            return self._scorers.ranks
+        return action.devices or self._layout(action).devices
+
     def requests(self, action: Action, state: dict[str, Any], finished_step: int) -> Requests:
         """Each dp replica's ranks, with the fields of its `Request`."""
         call, writers = self._graph.calls[action.call], self._graph.writers
@@ -97,16 +106,22 @@ class StepState:
         if action.verb is not Verb.CALL or not call.takes_samples:
             return [(action.devices, vars(common))]
         layout = self._layout(action)
+        replicas = np.reshape(layout.devices, (layout.pp, layout.dp, layout.tp)).swapaxes(0, 1)
         if call.kind is Kind.GENERATE:
             shares = self._rollouts.begin_round(self.step, call, layout.dp)
             fields: Iterable[dict[str, Any]] = ({"shares": own} for own in shares)
         else:
             read = {writers[key] for key in call.inputs if key in writers}
             holders = {name: ranks for name, ranks in self._holders.items() if name in read}
-            fields = self._split(call, layout.dp).fields(holders)
-        replicas = np.reshape(layout.devices, (layout.pp, layout.dp, layout.tp)).swapaxes(0, 1)
+            if call.kind is Kind.REWARD_FUNCTIONS:
+                replicas = np.array(self._scorers.ranks)
+                places = self._scorers.places(self._rows).repeat(call.samples_per_row)
+                split = DpSplit(places, self._rows, dp=len(replicas), minibatch_count=1)
+            else:
+                split = self._split(call, layout.dp)
+            fields = split.fields(holders)
         requests = (vars(common) | own for own in fields)
-        return zip(replicas.reshape(layout.dp, -1).tolist(), requests, strict=True)
+        return zip(replicas.reshape(len(replicas), -1).tolist(), requests, strict=True)
 
     def collect(self, action: Action, task: Task) -> None:
         """Notes what a finished task wrote and measured."""
@@ -142,7 +157,7 @@ class StepState:
         return prompts.repeat(len(responses) // len(self._rows)), responses
 
     def _layout(self, action: Action) -> Layout:
-        """The action's layout. A call on the host counts as one replica, on the last rank."""
+        """The action's layout. A call on the host has its results in one replica: the last rank."""
         return action.layout or Layout(first_device=len(self.peak_bytes) - 1)
 
     def _note_keys(self, call: Call, layout: Layout, task: Task) -> None:

@@ -1,23 +1,23 @@
-"""Scores answers with the run's reward functions."""
+"""One node's processes for the reward functions, and the queue of calls for them."""
 
 import math
+import time
 import zlib
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain, groupby
-from pathlib import Path
+from heapq import heappop, heappush
+from itertools import count
 from queue import SimpleQueue
+from threading import Condition, Thread
 from typing import Any
 
 import numpy as np
 
-from conf.log import log
 from conf.sections import Reward
 from runtime.data.columns import plain_name
 from runtime.data.text import Text
-from runtime.folder import Inputs
 from runtime.rewards.function import Sample, Scores
 from runtime.rewards.process import (
     CallError,
@@ -26,151 +26,145 @@ from runtime.rewards.process import (
     RewardWorker,
     by_process,
 )
-from runtime.rewards.specs import RewardSpec, metric_names, read_specs, read_weights
-
-# Each metric's sum and count.
-RewardMetrics = dict[str, tuple[float, int]]
-# Skipped samples are all counted, and this many are also shown.
-_SHOWN_FAILURES = 10
+from runtime.rewards.specs import RewardSpec, read_specs
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Scored:
-    """One function's scores of some samples, and what it logged meanwhile."""
+class Scored:
+    """One function's scores of consecutive samples, and what it logged meanwhile: plain data."""
 
-    scores: list[Scores]
+    # Its place in `reward.fn`, and the first sample's in the batch.
+    function: int
+    first: int
+    scores: list[Scores] = field(default_factory=list)
     metrics: list[tuple[str, float]] = field(default_factory=list)
     extras: dict[str, list[Any]] = field(default_factory=dict)
-    # Why the function failed, on this one sample.
-    failure: str | None = None
+    # The function failed on this one sample, which is left out.
+    skipped: bool = False
+    warning: str | None = None
+    # Why the run must stop.
+    error: str | None = None
+
+
+@dataclass
+class PendingSample:
+    """An answer that is decoded when a function first needs it, on one of the pool's threads."""
+
+    text: Text
+    row: int
+    tokens: np.ndarray
+    _sample: Sample | None = None
+
+    def get(self) -> Sample:
+        self._sample = self._sample or make_samples(self.text, [self.row], [self.tokens])[0]
+        return self._sample
+
+
+@dataclass
+class FunctionCall:
+    """One call of a function, with the retries of its samples if it fails."""
+
+    function: int
+    first: int
+    # Empty once a thread has taken it.
+    samples: list[PendingSample]
+    state: dict[str, Any]
+    future: Future[list[Scored]] = field(default_factory=Future)
+    seconds: float = 0.0
 
 
 class RewardPool:
     """Processes that run the reward functions. They load while the caller loads its models."""
 
-    def __init__(
-        self,
-        settings: Reward,
-        inputs: Inputs,
-        state: Callable[[int, int], dict[str, Any]],
-        seed: int,
-        has_reward_model: bool,
-    ) -> None:
-        """`state(rows, steps_done)` gives the functions' argument `trainer_state`."""
-        self._settings, self._state, self._seed = settings, state, seed % 2**32
-        self._has_reward_model = has_reward_model
-        self._specs, self._weights = read_specs(settings), read_weights(settings)
+    def __init__(self, settings: Reward, seed: int) -> None:
+        self._settings, self._seed, self.specs = settings, seed % 2**32, read_specs(settings)
         self._workers: list[RewardWorker] = []
         self._idle: dict[RewardSpec, SimpleQueue[RewardWorker]] = {}
-        for specs in by_process(self._specs):
+        for specs in by_process(self.specs):
             idle: SimpleQueue[RewardWorker] = SimpleQueue()
             self._idle |= dict.fromkeys(specs, idle)
             for _ in range(settings.workers):
                 self._workers.append(RewardWorker(specs, settings, self._seed))
                 idle.put(self._workers[-1])
-        self._threads = ThreadPoolExecutor(settings.workers, "reward")
-        self._texts = {Path(each): Text(each) for each in (inputs.data, inputs.eval_data) if each}
-        self._rows = len(self._texts[Path(inputs.data)].rows)
-        self._shown = 0
+        self._queue: list[tuple[tuple[int, ...], int, FunctionCall]] = []
+        self._changed, self._arrivals, self._closed = Condition(), count(), False
+        self._threads = [
+            Thread(target=self._work, name="reward", daemon=True) for _ in range(settings.workers)
+        ]
+        for thread in self._threads:
+            thread.start()
 
-    def score(
-        self,
-        data_folder: Path | str,
-        rows: Sequence[int],
-        responses: Sequence[Iterable[int]],
-        steps_done: int = 0,
-        extras: Sequence[dict[str, Any]] = (),
-    ) -> tuple[np.ndarray, RewardMetrics]:
-        """The weighted sum for each sample, or NaN where it is invalid.
+    def submit(self, call: FunctionCall, priority: tuple[int, ...] = ()) -> None:
+        """Queues a call. The lowest `priority` goes first, and none is lower than the default.
 
-        What the functions log with `log_extra` goes into `extras`, a dict for each sample."""
-        samples = make_samples(self._texts[Path(data_folder)], rows, responses)
-        state = self._state(self._rows, steps_done)
-        scores = np.full((len(self._specs), len(samples)), np.nan)
-        failed = np.zeros(len(samples), bool)
-        metrics: RewardMetrics = {}
-        for function, name in enumerate(metric_names(self._specs)):
-            spec, start = self._specs[function], 0
-            batches = self._batches(spec, samples)
-            calls = self._threads.map(partial(self._score_batch, spec, state), batches)
-            for reply in chain.from_iterable(calls):
-                if reply.failure:
-                    self._warn(f"a sample is left out. {reply.failure}")
-                    failed[start] = True
-                for n, result in enumerate(reply.scores, start):
-                    scores[function, n] = result["score"]
-                    for part, value in result.items():
-                        _add(metrics, name if part == "score" else f"{name}/{part}", value)
-                for part, value in reply.metrics:
-                    _add(metrics, f"{name}/{part}", value)
-                stop = start + len(reply.scores)
-                for column, values in reply.extras.items():
-                    for extra, value in zip(extras[start:stop], values, strict=False):
-                        extra[column] = value
-                start = stop
-        total = np.where(failed, np.nan, self._add_up(scores))
-        valid = np.abs(total) <= np.finfo(np.float32).max
-        metrics["reward_invalid_share"] = (float((~valid).sum()), len(samples))
-        metrics["reward_failed_share"] = (float(failed.sum()), len(samples))
-        metrics["reward_none_share"] = (float(np.isnan(scores[:, ~failed]).sum()), scores.size)
-        return np.where(valid, total, np.nan).astype(np.float32), metrics
+        A call that is queued again moves up, and still runs once."""
+        with self._changed:
+            if call.samples:
+                heappush(self._queue, (priority, next(self._arrivals), call))
+                self._changed.notify()
 
     def close(self) -> None:
+        """Drops the queue, and kills the calls in progress."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
         for worker in self._workers:
             worker.close()
-        self._threads.shutdown(cancel_futures=True)
+        for thread in self._threads:
+            thread.join()
 
-    def _add_up(self, scores: np.ndarray) -> np.ndarray:
-        """[functions, samples] to [samples]. As in TRL, NaN is None, and a reward model counts as
-        a function that always gives a score."""
-        none = np.isnan(scores)
-        with np.errstate(invalid="ignore", over="ignore"):
-            total = (np.where(none, 0, scores) * np.array(self._weights)[:, None]).sum(0)
-        if self._settings.on_none == "invalid":
-            return np.where(none.any(0), np.nan, total)
-        return total if self._has_reward_model else np.where(none.all(0), np.nan, total)
+    def _work(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._queue or self._closed)
+                if self._closed:
+                    return
+                call = heappop(self._queue)[-1]
+                samples, call.samples = call.samples, []
+            if samples:
+                self._run(call, samples)
 
-    def _batches(self, spec: RewardSpec, samples: list[Sample]) -> list[list[Sample]]:
-        """The samples of each call. No score may depend on the number of workers."""
-        if spec.checks_answers:
-            return [[sample] for sample in samples]  # Each has the whole time limit.
-        groups = [list(group) for _, group in groupby(samples, key=lambda sample: sample["row"])]
-        prompts = self._settings.prompts_per_call
-        starts = range(0, len(groups), prompts)
-        return [[sample for group in groups[n : n + prompts] for sample in group] for n in starts]
-
-    def _score_batch(
-        self, spec: RewardSpec, state: dict[str, Any], samples: list[Sample]
-    ) -> list[_Scored]:
-        """Scores a batch. After a failure each sample is tried alone, to find the culprit."""
+    def _run(self, call: FunctionCall, samples: list[PendingSample]) -> None:
+        began = time.perf_counter()
         try:
-            return [self._call(spec, state, samples)]
+            results = self._score(call, call.first, [each.get() for each in samples])
+        except RewardError as error:
+            results = [Scored(function=call.function, first=call.first, error=str(error))]
+        except BaseException as error:
+            call.future.set_exception(error)
+            return
+        call.seconds = time.perf_counter() - began
+        call.future.set_result(results)
+
+    def _score(self, call: FunctionCall, first: int, samples: list[Sample]) -> list[Scored]:
+        """Scores the samples. After a failure each is tried alone, to find the culprit."""
+        spec, scored = (
+            self.specs[call.function],
+            partial(Scored, function=call.function, first=first),
+        )
+        try:
+            return [scored(**self._call(spec, call.state, samples))]
         except CallError as error:
             if spec.checks_answers and isinstance(error, CallTimeoutError):
                 # A tower of powers can outlast math-verify's own time limit, which also gives 0.
-                self._warn(f"an answer to {samples[0]['place']} counts as wrong, as {error}")
-                return [_Scored(scores=[{"score": 0.0}])]
+                warning = f"an answer to {samples[0]['place']} counts as wrong, as {error}"
+                return [scored(scores=[{"score": 0.0}], warning=warning)]
             failure = describe(spec, error, samples)
-        singles = [[sample] for sample in samples] if len(samples) > 1 else []
-        replies = [reply for each in singles for reply in self._score_batch(spec, state, each)]
+        singles = enumerate(samples if len(samples) > 1 else [], first)
+        results = [result for n, each in singles for result in self._score(call, n, [each])]
         if self._settings.on_error == "stop":
             raise RewardError(f"{failure}\nreward.on_error=skip leaves such samples out.")
-        return replies or [_Scored(scores=[{"score": math.nan}], failure=failure)]
+        warning = f"a sample is left out. {failure}"
+        return results or [scored(scores=[{"score": math.nan}], skipped=True, warning=warning)]
 
-    def _call(self, spec: RewardSpec, state: dict[str, Any], samples: list[Sample]) -> _Scored:
+    def _call(self, spec: RewardSpec, state: dict[str, Any], samples: list[Sample]) -> Any:
         content = str([(each["row"], each["ids"]) for each in samples])
         seed = zlib.crc32(content.encode(), self._seed)
         worker = self._idle[spec].get()
         try:
-            reply = worker.call(spec, samples, state, seed, self._settings.timeout_seconds)
+            return worker.call(spec, samples, state, seed, self._settings.timeout_seconds)
         finally:
             self._idle[spec].put(worker)
-        return _Scored(**reply)
-
-    def _warn(self, message: str) -> None:
-        self._shown += 1
-        if self._shown <= _SHOWN_FAILURES:
-            log.warning(message)
 
 
 def describe(spec: RewardSpec, error: CallError, samples: list[Sample]) -> str:
@@ -205,12 +199,6 @@ def make_samples(
         }
         for row, ids in zip(map(int, rows), tokens, strict=True)
     ]
-
-
-def _add(metrics: RewardMetrics, name: str, value: float) -> None:
-    if math.isfinite(value):
-        total, count = metrics.get(f"reward/{name}", (0.0, 0))
-        metrics[f"reward/{name}"] = (total + value, count + 1)
 
 
 def _excerpt(value: object) -> str:

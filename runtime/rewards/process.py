@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from multiprocessing import Pipe
 from pathlib import Path
+from threading import RLock
 from typing import Any
 
 from conf.errors import InputError
@@ -60,16 +61,18 @@ class RewardWorker:
     def __init__(self, specs: list[RewardSpec], settings: Reward, seed: int) -> None:
         self._specs, self._seed = specs, seed
         self._reads_prompt = settings.classifier_reads_prompt
-        self._closed = False
+        # Another thread may close it during a call, and no process must start after that.
+        self._closed, self._lock = False, RLock()
         self._start()
 
     def signatures(self) -> dict[RewardSpec, dict[str, Any]]:
         """Wait for the functions to load, and give each one's `form` and parameters."""
-        if self._closed:
-            raise RewardError("The reward workers were stopped.")
-        if self._process.poll() is not None:
-            self._kill()
-            self._start()
+        with self._lock:
+            if self._closed:
+                raise RewardError("The reward workers were stopped.")
+            if self._process.poll() is not None:
+                self._kill()
+                self._start()
         for spec in self._specs[len(self._signatures) :]:
             try:
                 self._signatures[spec] = self._receive(LOAD_SECONDS)
@@ -87,8 +90,9 @@ class RewardWorker:
         return self._receive(seconds)
 
     def close(self) -> None:
-        self._closed = True
-        self._kill()
+        with self._lock:
+            self._closed = True
+            self._kill()
 
     def _start(self) -> None:
         self._signatures: dict[RewardSpec, dict[str, Any]] = {}
@@ -140,9 +144,10 @@ class RewardWorker:
 
     def _kill(self) -> None:
         """Kills the worker's process group. Its guard does that if the worker is gone."""
-        if self._process.returncode is None:
-            with suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
-        if self._process.stdin:
-            self._process.stdin.close()
+        with self._lock:
+            if self._process.returncode is None:
+                with suppress(ProcessLookupError):
+                    os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+            if self._process.stdin:
+                self._process.stdin.close()

@@ -7,6 +7,7 @@ from pathlib import Path
 from conf.convert import convert
 from conf.errors import InputError, suggestion
 from conf.sections import Reward
+from search.plan.scorers import ANSWER_CHECKERS
 
 BUILT_IN = ("gsm8k", "math", "letters", "synthetic")
 
@@ -28,7 +29,7 @@ class RewardSpec:
 
     @property
     def checks_answers(self) -> bool:
-        return self.kind == "builtin" and self.member in ("gsm8k", "math")
+        return self.kind == "builtin" and self.member in ANSWER_CHECKERS
 
     def __str__(self) -> str:
         prefix = self.kind if self.kind in ("regex", "classifier") else ""

@@ -92,8 +92,13 @@ class Transport:
         self._notifier.wait(min(max(seconds, _SHORTEST_SLEEP), longest))
 
     def close(self) -> None:
-        while not self.flush():
-            self.sleep(computing=False)
+        """All ranks close together. Until then they receive, or a long send might never end."""
+        barrier = None
+        while barrier is None or not barrier.Test() or self._arriving:
+            deque(self.receive(), maxlen=0)
+            if barrier is None and self.flush():
+                barrier = self._mpi.Ibarrier()
+            self._notifier.wait(_LONGEST_SLEEP)
         self._notifier.close()
 
     def _probe(self) -> Any:

@@ -1,7 +1,7 @@
-"""The calls that need no device. They see a whole step, on one rank's CPU."""
+"""The calls that see a whole step, on the last rank's CPU."""
 
 import json
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cache
 from types import ModuleType
 
@@ -10,7 +10,6 @@ import numpy as np
 from conf.errors import InputError
 from runtime.algorithms.loading import load_function
 from runtime.data.text import Text
-from runtime.rewards.pool import RewardPool
 from runtime.rewards.retokenize import Retokenizer
 from runtime.samples import Results, Samples
 from runtime.transport.requests import Reply
@@ -18,28 +17,27 @@ from runtime.worker.batch_loader import BatchLoader
 from runtime.worker.sample_store import Columns
 from search.plan.graph import RESPONSE, Kind
 
-_LOGGED_SAMPLES = 64
+LOGGED_SAMPLES = 64
+# By batch, the columns that reward functions logged for samples.jsonl.
+Extras = dict[int, list[dict[str, object]]]
 _text = cache(Text)
 
 
 @dataclass(kw_only=True)
 class HostCalls:
-    """Runs the algorithm's functions, such as advantages, and everything that makes a reward."""
+    """Runs the algorithm's functions, such as advantages, and adds up a reward's parts."""
 
     rank: int
     # The algorithm's Python module.
     module: ModuleType
-    pool: RewardPool | None
     retokenizer: Retokenizer | None
     reward_model_weight: float
-    # By batch, the columns that reward functions logged for samples.jsonl.
-    _extras: dict[int, list[dict[str, object]]] = field(default_factory=dict)
+    extras: Extras
 
     def perform(self, loader: BatchLoader) -> tuple[Columns, Reply]:
         handlers = {
             Kind.FUNCTION: self._function,
             Kind.RETOKENIZE: self._retokenize,
-            Kind.REWARD_FUNCTIONS: self._score,
             Kind.REWARD: self._reward,
         }
         samples, reply = loader.samples([self.rank]), Reply()
@@ -62,21 +60,6 @@ class HostCalls:
         texts = self.retokenizer.tokens(loader.folder, loader.data_rows(), _responses(samples))
         return {key: dict(enumerate(texts)) for key in loader.call.writes}
 
-    def _score(self, loader: BatchLoader, samples: Samples, reply: Reply) -> Columns:
-        assert self.pool
-        extras: list[dict[str, object]] = [{} for _ in loader.sample_ids[:_LOGGED_SAMPLES]]
-        scores, means = self.pool.score(
-            loader.folder,
-            loader.data_rows(),
-            _responses(samples),
-            loader.request.steps_done,
-            extras,
-        )
-        if loader.call.response == RESPONSE:
-            self._extras[loader.request.step] = extras
-            reply.means = {name: (float(a), float(b)) for name, (a, b) in means.items()}
-        return {key: dict(enumerate(scores[:, None])) for key in loader.call.writes}
-
     def _reward(self, loader: BatchLoader, samples: Samples, reply: Reply) -> Columns:
         """Adds up the scores. An invalid one makes the reward NaN, which algorithms leave out."""
         [key] = loader.call.writes
@@ -90,7 +73,7 @@ class HostCalls:
         if main:
             reply.totals["invalid_rewards"] = len(reward) - len(valid)
             reply.means["no_spread_share"] = _zero_std_groups(reward, loader.call.samples_per_row)
-            extras = self._extras.pop(loader.request.step, [])
+            extras = self.extras.pop(loader.request.step, [])
             if not loader.request.evaluating:
                 reply.logged_samples = _logged_samples(loader, _responses(samples), reward)
                 for line, extra in zip(reply.logged_samples, extras, strict=False):
@@ -118,6 +101,6 @@ def _logged_samples(
     return [
         {"prompt": text.prompt(row), "completion": text.completion(tokens), "reward": float(score)}
         for row, tokens, score in zip(
-            loader.data_rows()[:_LOGGED_SAMPLES], responses, reward, strict=False
+            loader.data_rows()[:LOGGED_SAMPLES], responses, reward, strict=False
         )
     ]

@@ -6,7 +6,7 @@ from queue import SimpleQueue
 from threading import Thread
 from typing import TYPE_CHECKING, Any
 
-from runtime.transport.mpi import MASTER, Transport
+from runtime.transport.mpi import MASTER, Message, Transport
 
 if TYPE_CHECKING:  # It loads torch.
     from runtime.worker.worker import Worker
@@ -30,6 +30,9 @@ class Lanes:
             self._threads[-1].start()
         self.busy.add(lane)
         self._queues[lane].put(task)
+
+    def deliver(self, message: Message) -> None:
+        self._worker.receive(message)
 
     def close(self) -> None:
         for queue in self._queues.values():

@@ -2,7 +2,6 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, replace
-from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -20,30 +19,36 @@ from runtime.errors import is_out_of_memory
 from runtime.kernels.sampling_params import SamplingParams
 from runtime.model.stage import Stage
 from runtime.rewards.padding import pad_token
-from runtime.rewards.pool import RewardPool
 from runtime.rewards.retokenize import Retokenizer
-from runtime.rewards.trainer_state import trainer_state
+from runtime.transport.mpi import Message, Transport
 from runtime.transport.requests import Reply, Request
 from runtime.worker.batch_loader import BatchLoader
 from runtime.worker.checkpoint_io import CheckpointIO
 from runtime.worker.generate_calls import GenerateCalls
-from runtime.worker.host_calls import HostCalls
+from runtime.worker.host_calls import Extras, HostCalls
 from runtime.worker.model_calls import ModelCalls
 from runtime.worker.model_registry import ModelRegistry
 from runtime.worker.rollout_store import RolloutStore
 from runtime.worker.sample_store import SampleStore
+from runtime.worker.score_calls import ScoreCalls, answer_sender
 from search.plan.graph import Call, HeadKind, Kind
 from search.plan.schedule import Action, Lane, Verb
+from search.plan.scorers import Scorers
 from search.plan.workload import lognormal_lengths
 
 
 class Worker:
     """A rank's working side. Its parts get only the values that they need of the run."""
 
-    def __init__(self, run: RunContext, network: Network, store: SampleStore) -> None:
+    def __init__(
+        self, run: RunContext, network: Network, store: SampleStore, transport: Transport
+    ) -> None:
         self._run, self._store, self._device, self._rank = run, store, network.device, network.rank
         module = load_module(run.config.algorithm["module"])
-        self._host_calls = _host_calls(run, module) if network.rank == run.host_rank else None
+        extras: Extras = {}
+        self._host_calls = _host_calls(run, module, extras) if self._rank == run.host_rank else None
+        scores = run.graph.has(Kind.REWARD_FUNCTIONS) and self._rank in Scorers.of(run.config).ranks
+        self._score_calls = ScoreCalls(run, transport, extras) if scores else None
         self._models = ModelRegistry(
             run.graph,
             run.plan,
@@ -57,6 +62,7 @@ class Worker:
         self._network, rollouts = network, RolloutStore(run.graph, store)
         self._model_calls = _model_calls(run, network, self._models, module)
         self._generate_calls = _generate_calls(run, rollouts)
+        self._generate_calls.on_finished = answer_sender(run, transport)
         keep, stored = run.config.checkpoint.keep, asdict(run.config)
         self._checkpoints = CheckpointIO(
             run.folder,
@@ -91,9 +97,14 @@ class Worker:
                 raise InputError(self._out_of_memory(arguments.get("action", job))) from error
             raise
 
+    def receive(self, message: Message) -> None:
+        """Takes another rank's answers or scores, on the main thread."""
+        assert self._score_calls
+        self._score_calls.receive(message)
+
     def close(self) -> None:
-        if self._host_calls and self._host_calls.pool:
-            self._host_calls.pool.close()
+        if self._score_calls:
+            self._score_calls.close()
 
     def _act(self, request: Request) -> Reply:
         self._store.forget(request.finished_step, request.step)
@@ -107,7 +118,10 @@ class Worker:
 
     def _call(self, action: Action, request: Request) -> Reply:
         call = self._run.graph.calls[action.call]
-        if not (action.model and action.layout):
+        if call.kind is Kind.REWARD_FUNCTIONS:
+            assert self._score_calls
+            columns, reply = self._score_calls.perform(self._loader(request, call))
+        elif not (action.model and action.layout):
             assert self._host_calls
             columns, reply = self._host_calls.perform(self._loader(request, call))
         elif call.kind is Kind.GENERATE:
@@ -200,19 +214,16 @@ def _model_calls(
     )
 
 
-def _host_calls(run: RunContext, module: ModuleType) -> HostCalls:
-    config, graph, pool, retokenizer = run.config, run.graph, None, None
-    if graph.has(Kind.REWARD_FUNCTIONS):
-        state = partial(trainer_state, config)
-        pool = RewardPool(config.reward, run.inputs, state, config.seed, bool(graph.reward_model))
+def _host_calls(run: RunContext, module: ModuleType, extras: Extras) -> HostCalls:
+    config, graph, retokenizer = run.config, run.graph, None
     if graph.has(Kind.RETOKENIZE):
         retokenizer = Retokenizer(config.data, run.inputs, graph, cache_folder(config.cache_dir))
     return HostCalls(
         rank=run.host_rank,
         module=module,
-        pool=pool,
         retokenizer=retokenizer,
         reward_model_weight=config.reward.model_weight,
+        extras=extras,
     )
 
 

@@ -30,6 +30,7 @@ class Lane(StrEnum):
     LINK = "link"
     # On the last rank's CPU, beside whatever its device does.
     FUNCTIONS = "functions"
+    # The same on each node that scores (`scorers.py`).
     REWARDS = "rewards"
 
 
