@@ -65,12 +65,13 @@ def check_options(algorithm: Algorithm, own: Algorithm, written: Algorithm) -> N
         for option, default in own.items():
             if default is not None and option in _bounds(own) and algorithm.get(option) is None:
                 raise InputError(f"algorithm.{option} cannot be unset. Its default is {default}.")
+        convert(algorithm.get("kl_coef", 0), float, key="algorithm.kl_coef", bounds=Bounds(min=0))
     for option, default in own.items():
         value = algorithm.get(option)
         # The command line gives `no` as text, which Python takes for true.
         if isinstance(default, bool) and isinstance(value, str) and value.lower() in _SWITCHES:
             raise InputError(f"algorithm.{option}={value} must be true or false.")
-    if own.get("correction", "auto") in CORRECTIONS:  # Else the name is the algorithm's own.
+    if own.get("correction") in (None, *CORRECTIONS):  # Else the name is the algorithm's own.
         given = {name: algorithm[name] for name in COMMON if algorithm.get(name) is not None}
         convert(given, CommonOptions, key="algorithm")
     for option, bounds in _bounds(algorithm).items():

@@ -35,6 +35,9 @@ _FOREIGN_NAMES = {
     "max_tokens",
     "generation.samples_per_prompt": "num_generations rollout.n rloo_k num_return_sequences",
     "generation.temperature": "temperature",
+    "generation.stop": "stop stop_strings stop_sequences",
+    "generation.slices": "partial_rollout",
+    "generation.lag": "max_staleness staleness_threshold max_off_policy_threshold",
     "train.steps": "max_steps total_training_steps",
     "train.batch_size": "train_batch_size",
     "train.minibatches": "num_mini_batches steps_per_generation",
@@ -59,6 +62,11 @@ _FOREIGN_NAMES = {
     "runtime.compile": "torch_compile use_torch_compile",
     "runtime.cuda_graphs": "enforce_eager",
     "runtime.kernels": "attn_implementation use_liger_kernel use_liger use_fused_kernels",
+    "algorithm.correction": "vllm_importance_sampling_correction vllm_importance_sampling_mode "
+    "rollout_correction rollout_is rollout_rs bypass_mode",
+    "algorithm.correction_cap": "vllm_importance_sampling_cap vllm_importance_sampling_clip_max "
+    "rollout_is_threshold rollout_rs_threshold tis_imp_ratio_cap",
+    "algorithm.correction_floor": "vllm_importance_sampling_clip_min rollout_rs_threshold_lower",
     "algorithm.clip": "epsilon cliprange clip_ratio clip_ratio_low",
     "algorithm.clip_high": "epsilon_high clip_ratio_high",
     "algorithm.value_clip": "cliprange_value",

@@ -144,7 +144,8 @@ class Train:
     max_grad_norm: float = key(1.0, Tag.SHARED, min=0)
     """Gradients are clipped to this norm; 0 is off."""
     kl_coef: float = key(0.05, Tag.SHARED, min=0)
-    """The weight of the KL penalty in PPO and GRPO."""
+    """The weight of the KL penalty in PPO and GRPO. With 0 no reference runs, unless
+    `models.ref.path` is set."""
     ref_ema: float = key(0.0, Tag.REPLAN, min=0, max=1)
     """EMA: after each step the reference moves this share towards the actor."""
 

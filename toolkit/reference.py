@@ -3,7 +3,9 @@
 import re
 from itertools import groupby
 
+from conf.algorithm_keys import CommonOptions
 from conf.config_files import BUILT_IN
+from conf.keys import walk
 from conf.schema import KEYS
 from toolkit.terminal.cli import default_of
 
@@ -52,6 +54,9 @@ def page() -> str:
     for section, keys in groupby(KEYS.items(), lambda key: key[0].rpartition(".")[0].split(".")[0]):
         rows = [_row(name, default_of(item), item.meaning) for name, item in keys]
         parts.append("\n".join([f"## {section or 'The run'}\n", _HEADER, *rows, ""]))
+    common = walk(CommonOptions, "algorithm.")
+    rows = [_row(name, default_of(item), item.meaning) for name, item in common]
+    parts.append("\n".join(["## Every algorithm that generates\n", _HEADER, *rows, ""]))
     for path in sorted((BUILT_IN / "algorithm").glob("*.yaml")):
         options = _OPTION.findall(path.read_text())
         if rows := [_row(f"algorithm.{name}", *rest) for name, *rest in options]:

@@ -120,6 +120,28 @@ def test_stored_caches_and_campaigns_keep_their_names(cache_names, tmp_path):
     assert cells[0].task == cells[1].task
 
 
+def test_cells_share_a_plan_only_if_they_run_the_same_calls(tmp_path):
+    none, weak, strong = cells_of(tmp_path, ["algorithm=grpo"], {"train.kl_coef": [0, 0.1, 0.2]})
+    assert none.task != weak.task == strong.task
+
+
+@pytest.mark.parametrize(
+    ("keys", "sentence"),
+    [
+        ("train.kl_coef=0 train.ref_ema=0.1", "train.ref_ema has no effect: without a KL penalty"),
+        ("algorithm=dpo algorithm.correction=mask", "algorithm.correction has no effect: no model"),
+        ("algorithm.correction_cap=3", "corrects only stale samples"),
+        ("algorithm.correction=mask generation.temperature=0", "greedy answers get no"),
+        ("generation.lag=1 algorithm.correction_floor=0.1", "only algorithm.correction=mask"),
+        ("generation.lag=1 algorithm.correction_cap=3", ""),
+    ],
+)
+def test_an_idle_correction_or_reference_draws_a_warning(keys, sentence):
+    config = compose(keys.split())
+    said = unused_keys(config, build_graph(config))
+    assert len(said) == bool(sentence) and sentence in "".join(said)
+
+
 def test_a_role_of_the_users_own_has_the_keys_of_any_model(tmp_path):
     (tmp_path / "mine.yaml").write_text("models: {teacher: {path: 0123, random_weights: yes}}")
     config = compose([TEACHER, "models.teacher.lr=1e-5"], [tmp_path], "mine")

@@ -79,10 +79,13 @@ def test_the_reference_follows_the_actor(ranks, tmp_path):
     assert difference(run.saved("ref"), expected) < 1e-6 < difference(before, expected)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("algorithm", ["ppo", "grpo"])
-def test_rewards_without_spread_give_a_loud_warning_and_no_update(ranks, tmp_path, algorithm):
+def test_rewards_without_spread_give_a_loud_warning_and_no_update(
+    ranks, tmp_path, algorithm, dtype
+):
     keys = {**LETTERS, "algorithm": algorithm, "reward.fn": "regex:never", "train.steps": 5}
-    run = train(ranks, tmp_path, keys)
+    run = train(ranks, tmp_path, {**keys, "runtime.dtype": dtype})
     assert run.column("no_spread_share") == [1] * 5 and run.column("grad_norm") == [0] * 5
     assert "WARNING: rewards have had no spread for 5 steps" in ranks.output()
 

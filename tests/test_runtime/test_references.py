@@ -11,29 +11,13 @@ from runtime.algorithms import grpo
 from runtime.algorithms.batch import Batch
 from search.plan.batching import micro_batches
 from tests.support import models, stages
+from tests.support.references import PROMPTS, RECORDING_REWARD, gradients_of, tokens, trl_trainer
 from tests.support.runs import at, difference, lines, train
 
-PROMPTS = ["abc", "dddddd", "e", "fghijkl"]
 PAIRS = [
     {"prompt": prompt, "chosen": "lkjihgfed"[2 * n :], "rejected": "ab" * n + "c"}
     for n, prompt in enumerate(PROMPTS)
 ]
-RECORDING_REWARD = """
-import json
-
-def score(completion_ids, **_):
-    with open(__file__ + ".jsonl", "a") as file:
-        file.writelines(json.dumps(ids) + "\\n" for ids in completion_ids)
-    return [sum(ids) % 7 / 7 for ids in completion_ids]
-"""
-
-
-def tokens(text):
-    return [1, *(4 + ord(letter) - ord("a") for letter in text)]
-
-
-def gradients_of(model):
-    return {name: parameter.grad for name, parameter in model.named_parameters()}
 
 
 @pytest.fixture
@@ -141,25 +125,6 @@ def test_ppo_matches_a_plain_ppo_on_transformers_models(ranks, keys, tmp_path, b
     for name, model in [("actor", actor), ("critic", critic)]:
         assert difference(run.saved(name, "exp_avg"), gradients_of(model)) < 1e-4
         assert difference(run.saved(name), dict(model.named_parameters())) < 1e-5
-
-
-def trl_trainer(kind, tmp_path, folder, rows, batch, settings=None, **arguments):
-    import trl
-    from datasets import Dataset
-
-    config = getattr(trl, f"{kind}Config")(
-        output_dir=str(tmp_path / "trl"),
-        use_cpu=True,
-        bf16=False,
-        model_init_kwargs={"dtype": torch.float32},
-        per_device_train_batch_size=batch,
-        report_to="none",
-        **(settings or {}),
-    )
-    dataset = Dataset.from_list(rows)
-    return getattr(trl, f"{kind}Trainer")(
-        str(folder), args=config, train_dataset=dataset, **arguments
-    )
 
 
 @pytest.mark.parametrize("algorithm", ["sft", "dpo", "rm"])

@@ -39,6 +39,10 @@ CASES = {
         ["algorithm=grpo", *SAMPLING, "generation.top_p=0.9"],
         "actor_gen ref_inf actor_train",
     ),
+    "grpo without a penalty": (
+        ["algorithm=grpo", *SAMPLING, "train.kl_coef=0"],
+        "actor_gen ref_inf actor_train",
+    ),
     "remax": (["algorithm=remax", *SAMPLING], "actor_gen actor_greedy_gen actor_train"),
     "dpo": (["algorithm=dpo", "data.path=pairs.jsonl"], "ref_inf actor_train"),
     "rm": (["algorithm=rm", "data.path=pairs.jsonl", "models.reward.path=model"], "reward_train"),

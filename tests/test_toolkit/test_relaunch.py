@@ -48,6 +48,12 @@ def again(finished, run, capsys):
     return relaunch
 
 
+def test_a_resumed_run_may_drop_its_reference_and_take_it_up_again(again, run):
+    for steps, kl_coef in enumerate([0, 0.1], 4):
+        assert "Resuming from step" in again(f"train.steps={steps}", f"train.kl_coef={kl_coef}")
+        assert ("ref_inf" in load_plan(run / "plan.yaml").calls) == bool(kl_coef)
+
+
 def files(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from conf.algorithm_keys import COMMON, CommonOptions
 from conf.keys import Tag
 from conf.schema import KEYS, Config, tags_of
 from runtime.data.builtin import SYNTHETIC
@@ -20,8 +21,12 @@ _FILLED_IN = "reward.on_none"
 def unused_keys(config: Config, graph: Graph) -> list[str]:
     """A sentence for each reason. A key at its default counts as not set."""
     left = [name for name in config.non_default() if name != _FILLED_IN]
+    left += [f"algorithm.{name}" for name in _set_options(config)]
     sentences = []
-    for rules in (_of_models, _of_generation, _of_rewards, _of_data, _of_training, _of_the_job):
+    for rules in (
+        *(_of_models, _of_generation, _of_correction, _of_rewards),
+        *(_of_data, _of_training, _of_the_job),
+    ):
         for reason, names in rules(config, graph):
             sections = tuple(name for name in names if name.endswith("."))
             if idle := [name for name in left if name in names or name.startswith(sections)]:
@@ -43,6 +48,12 @@ def unused_in_plan(plan: Plan, graph: Graph) -> Iterator[str]:
 
 def _sentence(names: list[str], reason: str) -> str:
     return f"{', '.join(names)} {'has' if len(names) == 1 else 'have'} no effect: {reason}."
+
+
+def _set_options(config: Config) -> list[str]:
+    common, defaults = CommonOptions.of(config.algorithm), CommonOptions()
+    changed = [name for name in COMMON if getattr(common, name) != getattr(defaults, name)]
+    return changed + [name for name in ("kl_coef", "kl_target") if config.algorithm.get(name)]
 
 
 def _tagged(tag: Tag) -> list[str]:
@@ -72,6 +83,23 @@ def _of_generation(config: Config, graph: Graph) -> Iterator[Rule]:
         yield f"{graph.name} generates nothing", names
     if config.generation.temperature == 0 and not config.eval.temperature:
         yield "generation.temperature=0 is greedy", ["generation.top_k", "generation.top_p"]
+
+
+def _of_correction(config: Config, graph: Graph) -> Iterator[Rule]:
+    names = [f"algorithm.{name}" for name in COMMON]
+    modes = {call.correction.mode for call in graph.calls.values() if call.correction}
+    if not modes:
+        yield f"no model of {graph.name} trains on answers that it sampled", names
+    elif modes == {"none"}:
+        chosen = CommonOptions.of(config.algorithm).correction
+        if chosen == "none":
+            yield "algorithm.correction is none", names[1:]
+        elif chosen == "auto" and not graph.staleness.max_age:
+            yield "algorithm.correction=auto corrects only stale samples", names[1:]
+        else:
+            yield "greedy answers get no importance weight", names
+    elif "mask" not in modes:
+        yield "only algorithm.correction=mask has a floor", ["algorithm.correction_floor"]
 
 
 def _of_rewards(config: Config, graph: Graph) -> Iterator[Rule]:
@@ -106,9 +134,11 @@ def _of_data(config: Config, graph: Graph) -> Iterator[Rule]:
 def _of_training(config: Config, graph: Graph) -> Iterator[Rule]:
     if config.algorithm["module"] in _WITHOUT_KL:
         instead = "; algorithm.beta holds it to the reference" * ("beta" in config.algorithm)
-        yield f"{graph.name} has no KL penalty{instead}", ["train.kl_coef"]
+        yield f"{graph.name} has no KL penalty{instead}", ["train.kl_coef", "algorithm.kl_coef"]
     if config.algorithm.get("kl_coef", config.train.kl_coef) != config.train.kl_coef:
         yield "algorithm.kl_coef takes its place", ["train.kl_coef"]
+    if "ref" not in graph.models and any(call.model == "ref" for call in graph.left_out.values()):
+        yield "without a KL penalty no reference runs", ["train.ref_ema", "algorithm.kl_target"]
     if config.train.schedule == "constant":
         yield "train.schedule is constant", ["train.final_lr_share"]
     if not config.checkpoint.final:

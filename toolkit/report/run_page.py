@@ -26,7 +26,7 @@ from toolkit.run_folder.summary import notes_on
 
 _CURVES = (
     *("reward", "kl", "loss", "accuracy", "margin", "critic_loss", "grad_norm", "entropy"),
-    *("clip_share", "response_length", "cut_off_share"),
+    *("clip_share", "sampler_kl", "capped_share", "response_length", "cut_off_share"),
 )
 _SAMPLED_STEPS = 5
 
