@@ -59,7 +59,7 @@ def footprint(config: Config, kernels: Mapping[str, str], probe: Probe) -> Footp
             return Footprint(max(sends)[0], max(sends[prefilled:])[0] - cache)
         head, units = _samples(probe)
         if probe.call.kind is Kind.TRAIN:
-            trainer = Trainer(weights, mesh, Train(), recompute=probe.placement.recompute)
+            trainer = Trainer(weights, mesh, Train(), keep_tokens=probe.placement.keep_tokens)
             run: Callable[[], object] = partial(trainer.train, head, [[units]], 0.0)
         else:
             run = partial(infer, Stage(weights, mesh), head, [units])

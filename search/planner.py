@@ -21,7 +21,7 @@ from search.seeding import seeds
 from search.space import Space
 
 BASELINES = ("heuristic", "uniform", "split")
-_PINNABLE = ("micro_batch_tokens", "recompute", "cache_tokens")
+_PINNABLE = ("micro_batch_tokens", "recompute", "recompute_above", "cache_tokens")
 # The search ends this close to the lower bound.
 _CLOSE = 1.002
 # Successive halving then takes about a sixth of the proposals.

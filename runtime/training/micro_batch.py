@@ -17,14 +17,15 @@ class MicroBatch:
     """Packed samples, and their activations between the two passes.
 
     Each layer has its own autograd graph, so that its gradients can be reduced as soon as they are
-    done. `recompute` is activation checkpointing: only each layer's input is kept.
+    done. The lowest `recompute` layers keep only their inputs (activation checkpointing), so they
+    are computed again when the layers above have freed their activations.
     """
 
     def __init__(
-        self, stage: Stage, loss_head: LossHead, units: Sequence[Unit], *, recompute: bool
+        self, stage: Stage, loss_head: LossHead, units: Sequence[Unit], *, recompute: int
     ) -> None:
         self._stage, self._loss_head, self._units = stage, loss_head, units
-        self._recompute = recompute
+        self._recomputed = stage.layers[:recompute]
         self.pack = loss_head.samples.pack(samples_of(units), scores=stage.spec.scores)
         # Each layer's input and output.
         self._activations: list[tuple[Tensor, Tensor]] = []
@@ -35,8 +36,8 @@ class MicroBatch:
         """From [tokens, hidden] to the same. The first stage gets None, and embeds the tokens."""
         self._context = self._stage.context_of(self.pack)
         hidden = self._stage.receive(self.pack) if hidden is None else hidden
-        with torch.set_grad_enabled(not self._recompute):
-            for block in self._stage.blocks:
+        for block in self._stage.blocks:
+            with torch.set_grad_enabled(block.layer not in self._recomputed):
                 x = hidden.detach().requires_grad_()
                 hidden = block(x, self._context)
                 self._activations.append((x, hidden))
@@ -51,7 +52,7 @@ class MicroBatch:
         grad = self._loss_backward(self._activations[-1][1].detach()) if grad is None else grad
         for block in reversed(stage.blocks):
             x, output = self._activations.pop()
-            if self._recompute:
+            if block.layer in self._recomputed:
                 block.recompute_backward(x, self._context, grad)
             else:
                 output.backward(grad)

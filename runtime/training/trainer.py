@@ -15,7 +15,9 @@ from runtime.training.gradients import Gradients
 from runtime.training.micro_batch import MicroBatch
 from runtime.training.optimizer import Optimizer
 from runtime.training.pipeline import one_forward_one_backward
-from search.plan.batching import Unit
+from search.plan.batching import Unit, tokens_of
+from search.plan.placement import KEEP_ALL
+from search.plan.recomputation import Recomputation
 
 # Non-finite gradients in a row, after which skipping them only burns the allocation.
 _MAX_SKIPS = 10
@@ -27,9 +29,11 @@ Minibatch = Sequence[Sequence[Unit]]
 class Trainer:
     """Trains one rank's shard of a model. Gradients exist only during a call."""
 
-    def __init__(self, weights: Weights, mesh: Mesh, settings: Train, *, recompute: bool) -> None:
+    def __init__(
+        self, weights: Weights, mesh: Mesh, settings: Train, *, keep_tokens: int = KEEP_ALL
+    ) -> None:
         self._weights, self._mesh, self._settings = weights, mesh, settings
-        self._recompute = recompute
+        self._keep_tokens = keep_tokens
         self.optimizer = Optimizer(weights, mesh, settings)
         self._skips = 0
 
@@ -63,8 +67,12 @@ class Trainer:
     ) -> tuple[float, float] | None:
         """One update. Returns the loss and the gradient's norm, or None if it was skipped."""
         gradients.reset()
+        rule = Recomputation.of(
+            stage.spec, self._mesh.layout.tp, len(stage.layers), self._keep_tokens
+        )
         batches = [
-            MicroBatch(stage, loss_head, each, recompute=self._recompute) for each in minibatch
+            MicroBatch(stage, loss_head, units, recompute=int(rule.recomputed(tokens_of(units))))
+            for units in minibatch
         ]
         one_forward_one_backward(stage, batches, on_layer_done=gradients.start_reduce)
         gradients.finish_reduce()

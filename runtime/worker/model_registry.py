@@ -204,8 +204,8 @@ class ModelRegistry:
         weights = self._homes[model] = self._new_weights(model, layout)
         exact, masters = None, {}
         if model in self._graph.trained:
-            recompute = self._plan.calls[self._graph.trained[model]].recompute
-            trainer = Trainer(weights, mesh, self._train, recompute=recompute)
+            keep_tokens = self._plan.calls[self._graph.trained[model]].keep_tokens
+            trainer = Trainer(weights, mesh, self._train, keep_tokens=keep_tokens)
             self.trainers[model], optimizer = trainer, trainer.optimizer
             optimizer.updates = saved.manifest.updates[model] if saved else 0
             for kind, piece, start, values in optimizer.intervals():

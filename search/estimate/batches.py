@@ -44,6 +44,16 @@ class MicroBatches:
         """Whether several answers attend to one prompt."""
         return self.samples > self.rows * (1 + 1e-9)
 
+    def at_most(self, tokens: Numbers) -> "MicroBatches":
+        """With the upper bounds of those micro-batches that have no more than `tokens`."""
+        tokens = np.clip(tokens, 1, self.max_tokens)
+        return replace(
+            self,
+            max_tokens=tokens,
+            max_response_tokens=np.minimum(self.max_response_tokens, tokens),
+            max_gathered_tokens=np.minimum(self.max_gathered_tokens, self.of.per_row * tokens),
+        )
+
     def max_in_flight(self, stages: int) -> np.ndarray:
         """What 1F1B holds as [limits, stages], in micro-batches of `max_tokens`."""
         samples, largest = self.of, self.max_tokens[:, None]
@@ -97,7 +107,7 @@ class SampleStats:
         prompts, responses = self.prompts, self.responses
         std = np.sqrt(prompts.variance + self.together * responses.variance)
         likely = self.tokens(self.together) + const.LONGEST_STDS * np.log2(count) * std
-        return np.minimum(likely, self._max_in_unit)
+        return np.minimum(likely, self.max_in_unit)
 
     def part(self, parts: int) -> "SampleStats":
         """The largest share, when the samples are split into `parts`."""
@@ -150,7 +160,10 @@ class SampleStats:
         max_responses = max_tokens - self.prompts.min
         max_samples = self.count + self.spare if self.varies else fullest
         max_responses = np.minimum(max_responses, max_samples * self.responses.max)
-        gathered = np.minimum(self.per_row * max_tokens, max_samples * self.prompts.max)
+        # A micro-batch over the limit is one unit, however long its answers are.
+        gathered = np.maximum(self.per_row * limit, self.together * self.prompts.max)
+        gathered = np.minimum(gathered, self.per_row * max_tokens)
+        gathered = np.minimum(gathered, max_samples * self.prompts.max)
         return MicroBatches(
             of=self,
             limit=limit,
@@ -172,7 +185,7 @@ class SampleStats:
         return self.prompts.varies or self.responses.varies
 
     @property
-    def _max_in_unit(self) -> float:
+    def max_in_unit(self) -> float:
         return min(self.prompts.max + self.together * self.responses.max, self.longest_rows[0])
 
     def _max_in(self, count: Numbers) -> Numbers:
@@ -180,9 +193,9 @@ class SampleStats:
 
     def _max_count(self, limit: np.ndarray) -> np.ndarray:
         units = (self.count + self.spare) // self.together
-        parted = np.ceil(units / np.maximum(1, limit // self._max_in_unit))
+        parted = np.ceil(units / np.maximum(1, limit // self.max_in_unit))
         return np.where(self._max_in(self.count) <= limit, 1, parted)
 
     def _max_tokens(self, limit: np.ndarray, largest: np.ndarray) -> np.ndarray:
         everything = self._max_in(self.count if self.varies else largest)
-        return np.minimum(everything, np.maximum(limit, self._max_in_unit))
+        return np.minimum(everything, np.maximum(limit, self.max_in_unit))

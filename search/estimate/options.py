@@ -27,6 +27,8 @@ class Options:
     work: np.ndarray
     # The part of it that decode graphs keep after the call.
     pool: np.ndarray | None = None
+    # In training. 0 stands for none.
+    recompute_above: np.ndarray | None = None
 
     def worthwhile(self) -> "Options":
         """The fastest first, and then each that needs less memory than all before it."""
@@ -49,9 +51,11 @@ class Options:
         return min(range(first + 1), key=lambda n: self.seconds[n] + byte_seconds * max(0, over[n]))
 
     def settings(self, index: int) -> Pinned:
+        above = 0 if self.recompute_above is None else int(self.recompute_above[index])
         return {
             "micro_batch_tokens": int(self.micro_batch_tokens[index]),
             "recompute": bool(self.recompute[index]),
+            "recompute_above": above or None,
             "cache_tokens": int(self.cache_tokens[index]) or None,
         }
 

@@ -10,6 +10,12 @@ from search.costs.shard_sizes import elements, padding
 from search.estimate.batches import MicroBatches, SampleStats
 from search.estimate.options import Options, Pinned, choices
 from search.estimate.stages import StageCosts
+from search.plan.placement import KEEP_ALL
+
+# The values of recompute_above that are tried, as shares of the longest sample.
+_KEPT_SHARES = 2 ** (-np.arange(1, 43) / 6)
+# Each is tried with micro-batches of its own size, and with so many of the usual sizes below it.
+_SMALLER_LIMITS = 4
 
 
 class PassCosts(NamedTuple):
@@ -27,13 +33,15 @@ def inference_pass(stages: StageCosts, batches: MicroBatches) -> PassCosts:
 
 
 def training_passes(
-    stages: StageCosts, batches: MicroBatches, recompute: Numbers
+    stages: StageCosts, batches: MicroBatches, recomputed: Numbers
 ) -> tuple[PassCosts, PassCosts]:
-    """The forward pass, and the backward pass with the head and the loss."""
+    """The forward pass, and the backward pass with the head, the loss and a share of recomputed
+    layers.
+    """
     costs, tokens = stages.costs, batches.tokens
     forward = stages.layer(batches, costs.forward_kept)
     backward = stages.layer(batches, costs.backward, backward=True)
-    backward += recompute * stages.recomputed(batches)
+    backward = backward + recomputed * stages.recomputed(batches)
     return (
         PassCosts(forward, costs.prepare(tokens), stages.embed(tokens), 0.0),
         PassCosts(backward, 0.0, costs.embed_backward(tokens), _head(stages, batches, trains=True)),
@@ -65,12 +73,11 @@ def inference_options(stages: StageCosts, samples: SampleStats, pinned: Pinned) 
 def training_options(stages: StageCosts, samples: SampleStats, pinned: Pinned) -> Options:
     train = stages.problem.config.train
     own = samples.part(train.minibatches).replica(stages.layout.dp)
-    limits = stages.limits(own, pinned)
-    modes = choices(pinned, "recompute", np.array([False, True])).astype(bool)
-    limits, recompute = np.tile(limits, len(modes)), np.repeat(modes, len(limits))
-    batches = stages.fed(own.micro_batches(limits))
+    limits, keep_tokens = _training_settings(stages, own, pinned)
+    batches = own.micro_batches(limits)
+    recomputed, batches = _recomputed_share(stages, batches, keep_tokens), stages.fed(batches)
 
-    forward, backward = training_passes(stages, batches, recompute)
+    forward, backward = training_passes(stages, batches, recomputed)
     each = stages.times(*map(np.add, forward, backward))
     computing, waiting = update_seconds(stages, backward.block)
     seconds = stages.pipelined(each, batches, trips=2) + computing + waiting
@@ -78,12 +85,42 @@ def training_options(stages: StageCosts, samples: SampleStats, pinned: Pinned) -
         computing += waiting
     return Options(
         micro_batch_tokens=limits,
-        recompute=recompute,
+        recompute=keep_tokens < KEEP_ALL,
+        recompute_above=np.where(keep_tokens < KEEP_ALL, keep_tokens, 0),
         cache_tokens=np.zeros(len(limits), int),
         seconds=seconds * train.minibatches * train.epochs,
         busy=(batches.count * each.total / stages.layout.pp + computing) / seconds,
-        work=_training_memory(stages, batches, recompute),
+        work=_training_memory(stages, batches, keep_tokens),
     )
+
+
+def _training_settings(stages: StageCosts, samples: SampleStats, pinned: Pinned) -> np.ndarray:
+    """The pairs of micro_batch_tokens and `Placement.keep_tokens` to try, as [2, options]."""
+    limits = np.unique(stages.limits(samples, pinned)).tolist()
+    if above := pinned.get("recompute_above"):
+        return np.array([(limit, min(above, KEEP_ALL - 1)) for limit in limits]).T
+    modes = choices(pinned, "recompute", np.array([False, True]))
+    pairs = [(limit, 0 if mode else KEEP_ALL) for mode in modes for limit in limits]
+    other_runtime = stages.profile.techniques.micro_batches_per_stage
+    if pinned.keys() & {"recompute", "recompute_above"} or other_runtime:
+        return np.array(pairs).T
+    given = pinned.get("micro_batch_tokens")
+    longest = max(samples.max_in_unit, given or 0)
+    for above in np.unique(np.ceil(longest * _KEPT_SHARES)).astype(int).tolist():
+        smaller = [limit for limit in limits if limit < above][-_SMALLER_LIMITS:]
+        pairs += [(limit, above) for limit in ([given] if given else [above, *smaller])]
+    return np.array(pairs).T
+
+
+def _recomputed_share(
+    stages: StageCosts, batches: MicroBatches, keep_tokens: np.ndarray
+) -> np.ndarray:
+    """The share of the layers' work that is done again. A short unit is in a usual micro-batch."""
+    samples, layers = batches.of, stages.layers[0]
+    units = samples.prompts.quantiles + samples.together * samples.responses.quantiles
+    tokens = np.maximum(units, np.minimum(batches.tokens, batches.limit)[:, None])
+    shares = stages.recomputation(keep_tokens[:, None], layers).recomputed(tokens) / layers
+    return shares @ units / units.sum()
 
 
 def _head(stages: StageCosts, batches: MicroBatches, *, trains: bool) -> Numbers:
@@ -141,28 +178,52 @@ def update_seconds(stages: StageCosts, block_backward: Numbers) -> tuple[Numbers
 
 
 def _training_memory(
-    stages: StageCosts, batches: MicroBatches, recompute: np.ndarray
+    stages: StageCosts, batches: MicroBatches, keep_tokens: np.ndarray
 ) -> np.ndarray:
-    layout, costs, tokens = stages.layout, stages.costs, batches.max_tokens
-    hidden, attention = tokens * stages.token_bytes, stages.attention_bytes(batches)
-    kept = tokens * costs.kept_bytes + attention
-    # Without sequence parallelism, tp does not divide the saved inputs.
-    saved = np.outer(np.where(recompute, hidden / stages.sequence_parts, kept), stages.layers)
-    saved += (hidden + stages.context_bytes(batches))[:, None]
-    saved *= batches.max_in_flight(layout.pp)
-
-    by_block, reducing, afterwards = _temporaries(stages)
-    block = tokens * costs.backward_bytes + attention + recompute * kept + by_block
-    block += _gathered_gradient_bytes(stages, batches)
-    # Reducing starts once the top block has let go of what it kept.
-    block += np.maximum(0, reducing - np.where(recompute | batches.of.varies, 0, kept))
-    head = _head_bytes(stages, batches, costs.head_train_bytes)
-    exchanged = hidden[:, None] * (1 if layout.pp == 1 else 3)
-    passes = saved + exchanged + stages.on_last(block, head)
+    """[options, stages]. Memory is linear in the tokens between three micro-batches, so one of
+    them is the worst: the longest that keeps all, the shortest that keeps nothing, and the longest.
+    """
+    layout, deepest = stages.layout, stages.layers[0]
+    corners = [keep_tokens, stages.recomputation(keep_tokens, deepest).longest(deepest), KEEP_ALL]
+    saved, working = np.array(
+        [_micro_batch_memory(stages, batches.at_most(each), keep_tokens) for each in corners]
+    ).swapaxes(0, 1)
+    in_flight = batches.max_in_flight(layout.pp)
+    # Where long micro-batches recompute, shorter ones save as much as they do.
+    partly = (keep_tokens > 0) & (keep_tokens < batches.max_tokens)
+    slots = np.minimum(batches.max_count[:, None], np.arange(layout.pp, 0, -1))
+    others = (np.where(partly[:, None], slots, in_flight) - 1) * saved.max(axis=0)
+    passes = (saved + working).max(axis=0) + others
+    exchanged = batches.max_tokens[:, None] * stages.token_bytes * (1 if layout.pp == 1 else 3)
     gradients = 4 * (
         elements(stages.spec, layout.tp, layout.pp).max(axis=1) + padding(stages.spec, layout)
     )
-    return gradients + np.maximum(passes, afterwards + exchanged)
+    return gradients + exchanged + np.maximum(passes, _temporaries(stages)[-1])
+
+
+def _micro_batch_memory(
+    stages: StageCosts, batches: MicroBatches, keep_tokens: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """[options, stages]: what the largest saves, and what its backward pass needs beyond that."""
+    costs, tokens = stages.costs, batches.max_tokens
+    hidden, attention = tokens * stages.token_bytes, stages.attention_bytes(batches)
+    kept = tokens * costs.kept_bytes + attention
+    keeping = stages.recomputation(keep_tokens[:, None], stages.layers).affordable(tokens[:, None])
+    # Without sequence parallelism, tp does not divide the saved inputs.
+    inputs = (stages.layers - keeping) * (hidden / stages.sequence_parts)[:, None]
+    saved = keeping * kept[:, None] + inputs + (hidden + stages.context_bytes(batches))[:, None]
+
+    by_block, reducing, _ = _temporaries(stages)
+    block = tokens * costs.backward_bytes + attention + by_block
+    block += _gathered_gradient_bytes(stages, batches)
+    # Reducing starts once the top block has let go of what it kept.
+    all_kept = (tokens <= keep_tokens) & (not batches.of.varies)
+    block += np.maximum(0, reducing - all_kept * kept)
+    # A recomputed layer takes the room of a kept one, if there was any.
+    working = block[:, None] + np.maximum(0, 1 - keeping) * kept[:, None]
+    head = _head_bytes(stages, batches, costs.head_train_bytes)
+    working[:, -1] = np.maximum(working[:, -1], head)
+    return saved, working
 
 
 def _gathered_gradient_bytes(stages: StageCosts, batches: MicroBatches) -> Numbers:

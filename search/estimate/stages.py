@@ -16,6 +16,7 @@ from search.estimate.options import Pinned, choices
 from search.estimate.problem import Problem
 from search.plan.graph import Call
 from search.plan.placement import Layout
+from search.plan.recomputation import Recomputation
 from search.plan.sizes import MAX_ATTENTION_PADDING
 
 
@@ -76,6 +77,9 @@ class StageCosts:
             return seconds
         skipped = self.weight_share(self.widths.mlp) * self.costs.forward(tokens)
         return seconds - skipped - self.tp.all_reduce(tokens)
+
+    def recomputation(self, keep_tokens: Numbers, layers: Numbers) -> Recomputation:
+        return Recomputation.of(self.spec, self.layout.tp, layers, keep_tokens)
 
     def weight_share(self, width: int) -> float:
         """The share of a layer's weights that a projection to or from `width` has."""

@@ -1,7 +1,7 @@
 """A call's working memory, from its heaviest micro-batches run through the real layers."""
 
 from collections.abc import Callable, Iterable, Iterator
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -66,7 +66,7 @@ def working_bytes(
     samples, decoding = problem.samples(call), None
     if call.kind is Kind.GENERATE:
         prefill, decoding = _generation(problem, call, placement)
-        in_flight, batches = [prefill], [prefill]
+        in_flight, batches = [[prefill]], [prefill]
     else:
         in_flight, batches = heaviest(stages, placement)
     # Stages with the same layers are alike. tp rank 0 has the most of all but, at times, heads.
@@ -93,9 +93,9 @@ def working_bytes(
         # 1F1B: stage n has pp - n micro-batches in flight, and one more tensor from a neighbour.
         for stage in range(layout.pp):
             work[stage] += sum(
-                largest("kept", stage, [b]) for b in in_flight[1 : layout.pp - stage]
+                largest("kept", stage, among) for among in in_flight[1 : layout.pp - stage]
             )
-        work += Totals.of(in_flight[0]).tokens * stages.token_bytes
+        work += max(Totals.of(batch).tokens for batch in in_flight[0]) * stages.token_bytes
     elif call.kind is Kind.INFER:
         work += 4 * len(call.writes) * samples.part(layout.dp).count * samples.responses.max
     elif decoding and problem.profile.captures:
@@ -105,9 +105,11 @@ def working_bytes(
     return work * const.TRACED_MARGIN + const.SMALL_BYTES, pool
 
 
-def heaviest(stages: StageCosts, placement: Placement) -> tuple[list[MicroBatch], list[MicroBatch]]:
-    """The heaviest micro-batch of any replica and step, the heaviest second one, and so on, for
-    as many as a pipeline holds. And all that are worth tracing: those, and each total's extreme.
+def heaviest(
+    stages: StageCosts, placement: Placement
+) -> tuple[list[list[MicroBatch]], list[MicroBatch]]:
+    """The candidates for the heaviest micro-batch of any replica and step, for the heaviest second
+    one, and so on, for as many as a pipeline holds. And all that are worth tracing.
     """
     problem, call, layout = stages.problem, stages.call, stages.layout
     samples, limit = problem.samples(call), placement.micro_batch_tokens
@@ -117,13 +119,55 @@ def heaviest(stages: StageCosts, placement: Placement) -> tuple[list[MicroBatch]
         lists = [own for step in steps for each in step.batched(samples, *division) for own in each]
     else:
         lists = list(_possible(samples, steps[0], *division))
+    found = [_extremes(stages, lists)]
+    longest = max(Totals.of(batch).tokens for batch in found[0][1])
+    for tokens in _corners(stages, placement, longest):
+        shrunk = {batch: _shrunk(batch, tokens) for batch in set(chain(*lists))}
+        found.append(_extremes(stages, [[shrunk[batch] for batch in own] for own in lists]))
+    in_flight, batches = zip(*found, strict=True)
+    return list(map(list, zip(*in_flight, strict=True))), list(dict.fromkeys(chain(*batches)))
+
+
+def _corners(stages: StageCosts, placement: Placement, longest: int) -> list[int]:
+    """The tokens of the micro-batches that recompute less than the longest, and may so need more.
+
+    The longest that recomputes a given number of layers needs memory that is linear in its tokens.
+    So the worst recomputes none, or one layer fewer than the longest of all.
+    """
+    if stages.call.kind is not Kind.TRAIN or not 0 < placement.keep_tokens < longest:
+        return []
+    rule = stages.recomputation(placement.keep_tokens, stages.layers)
+    last = rule.longest(rule.recomputed(longest) - 1)
+    return sorted({placement.keep_tokens, *last.astype(int).tolist()})
+
+
+def _shrunk(batch: MicroBatch, tokens: int) -> MicroBatch:
+    """With all lengths scaled down alike, if it has more than so many tokens."""
+    total, rows, before = Totals.of(batch).tokens, [], 0
+    if total <= tokens:
+        return batch
+    for prompt, answers in batch:
+        ends = np.cumsum([before, prompt, *answers])
+        before = int(ends[-1])
+        prompt, *own = np.diff(ends * tokens // total).tolist()
+        if any(own):
+            rows.append(RowTokens(prompt, tuple(filter(None, own))))
+        elif prompt:
+            rows.append(RowTokens(prompt - 1, (1,)))
+    return tuple(rows)
+
+
+def _extremes(
+    stages: StageCosts, lists: list[list[MicroBatch]]
+) -> tuple[list[MicroBatch], list[MicroBatch]]:
+    """The heaviest first, second… micro-batch of any list. And those with each total's extreme."""
     totals = {batch: Totals.of(batch) for own in lists for batch in own}
 
     def weight(batch: MicroBatch) -> float:
         own = totals[batch]
         return own.tokens * stages.costs.kept_bytes + own.gathered * stages.cached_bytes
 
-    depth = layout.pp if call.kind is Kind.TRAIN else 1
+    depth = stages.layout.pp if stages.call.kind is Kind.TRAIN else 1
     ranks = zip_longest(*(sorted(own, key=weight, reverse=True)[:depth] for own in lists))
     in_flight = [max(filter(None, rank), key=weight) for rank in ranks]
     extremes = [

@@ -31,9 +31,11 @@ def call_seconds(stages: StageCosts, placement: Placement) -> float:
         if replicas
     ]
     flat = [batch for replicas in minibatches for own in replicas for batch in own]
-    batches = stages.fed(_as_arrays(samples, flat))
+    batches = stages.fed(unfed := _as_arrays(samples, flat))
     if trains := call.kind is Kind.TRAIN:
-        passes = training_passes(stages, batches, placement.recompute)
+        layers = stages.layers[:, None]
+        recomputed = stages.recomputation(placement.keep_tokens, layers).recomputed(unfed.tokens)
+        passes = training_passes(stages, batches, recomputed / layers)
         update = sum(update_seconds(stages, np.mean(passes[1].block)))
     else:
         passes, update = (inference_pass(stages, batches),) * 2, 0
@@ -104,7 +106,7 @@ def reallocation_seconds(problem: Problem, spec: ModelSpec, home: Layout, copy: 
 
 
 def _by_stage(stages: StageCosts, costs: PassCosts) -> list[list[float]]:
-    seconds = np.outer(stages.layers, costs.block) + costs.every
+    seconds = stages.layers[:, None] * costs.block + costs.every
     seconds[0] += costs.first
     seconds[-1] += costs.last
     return seconds.T.tolist()

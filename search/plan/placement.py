@@ -7,6 +7,8 @@ from typing import Literal, NamedTuple
 Axis = Literal["tp", "dp", "pp"]
 # Innermost first, as in Megatron: neighbouring devices share a tp group.
 AXES: tuple[Axis, ...] = ("tp", "dp", "pp")
+# More tokens than any micro-batch has.
+KEEP_ALL = 2**40
 
 
 class Collective(StrEnum):
@@ -114,6 +116,8 @@ class Placement:
     micro_batch_tokens: int = 4096
     # Activation checkpointing: training keeps only each block's input, and recomputes the rest.
     recompute: bool = False
+    # Only micro-batches of more tokens do so, and in only as many layers as they need.
+    recompute_above: int | None = None
     # Between uses the host holds a frozen model's weights, or a train call's optimizer state.
     offload: bool = False
     # The call's reallocation or reload is issued this many calls early. With a lag, generation on
@@ -121,3 +125,8 @@ class Placement:
     prefetch: int = 0
     # The capacity of one replica's KV cache; None takes all its sequences at once.
     cache_tokens: int | None = None
+
+    @property
+    def keep_tokens(self) -> int:
+        """The largest micro-batch that recomputes nothing."""
+        return self.recompute_above or (0 if self.recompute else KEEP_ALL)

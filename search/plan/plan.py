@@ -112,6 +112,11 @@ def _parse_placement(entry: dict[str, Any], key: str) -> Placement:
     for name, value in entry.items():
         bounds = Bounds(min=0 if name in ("first_device", "prefetch") else 1)
         convert(value, _TYPES[name], key=f"{key}.{name}", bounds=bounds)
+    if entry.get("recompute_above") and not entry.setdefault("recompute", True):
+        raise InputError(
+            f"{key} has recompute_above={entry['recompute_above']}, and recompute: false. "
+            "Remove recompute_above to recompute nothing, or set recompute: true."
+        )
     layout = Layout(**{name: entry[name] for name in entry.keys() - _SETTINGS})
     return Placement(layout=layout, **{name: entry[name] for name in entry.keys() & _SETTINGS})
 

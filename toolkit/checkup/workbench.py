@@ -69,7 +69,7 @@ class Workbench(DummyModel):
 
     @cached_property
     def _trainer(self) -> Trainer:
-        return Trainer(self.weights, self.mesh, Train(), recompute=False)
+        return Trainer(self.weights, self.mesh, Train())
 
     def infer(self) -> None:
         infer(Stage(self.weights, self.mesh), self._head({"logprobs": "logprobs"}), self.batches)

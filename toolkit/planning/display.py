@@ -77,8 +77,9 @@ def _calls(choice: ChosenPlan, letters: dict[str, str]) -> Table:
     table = _table("", "call", "devices", "dp", "tp", "pp", "tokens", "time", "memory", "")
     for name in plan.order:
         placement, layout = plan.calls[name], plan.calls[name].layout
+        above = f" above {placement.recompute_above:,}" if placement.recompute_above else ""
         extras = {
-            "recompute": placement.recompute and graph.calls[name].kind is Kind.TRAIN,
+            f"recompute{above}": placement.recompute and graph.calls[name].kind is Kind.TRAIN,
             "offload": placement.offload,
             "prefetch": placement.prefetch,
             f"cache {placement.cache_tokens or 0:,}": placement.cache_tokens,
