@@ -9,8 +9,10 @@ import numpy as np
 
 from search.estimate.prediction import complete_plan
 from search.estimate.problem import Calibration, Problem
+from search.estimate.scoring import busy_workers
 from search.exact.pricing import exactly
 from search.plan.plan import Plan
+from search.plan.scorers import work_metric
 from search.planner import price
 
 _LARGEST_FACTOR = 4.0
@@ -31,6 +33,9 @@ def calibrate(problem: Problem, plan: Plan, steps: Sequence[dict[str, Any]]) -> 
     factors, sample_seconds = {}, {}
     for name, call in problem.graph.calls.items():
         measured = [step[key] for step in steps if (key := f"seconds/{name}") in step]
+        # A score action is only the end of its work, except in a run of an earlier release.
+        if work := [step[key] for step in steps if (key := work_metric(name)) in step]:
+            measured = [each / busy_workers(problem.config, call) for each in work]
         if measured and call.on_host:
             sample_seconds[name] = median(measured) / problem.samples(call).count
         elif measured and call.needs_placing:

@@ -1,5 +1,6 @@
 """The price of each action by itself."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import inf
@@ -12,6 +13,7 @@ from search.estimate.passes import inference_options, training_options
 from search.estimate.problem import Problem
 from search.estimate.reallocation import ReallocationPrice, reallocation
 from search.estimate.resident_memory import ResidentMemory
+from search.estimate.scoring import ScoringPrice
 from search.estimate.stages import StageCosts
 from search.plan.graph import Call, Kind
 from search.plan.placement import Layout
@@ -40,6 +42,10 @@ class Prices:
         self._calls: dict[tuple[object, ...], CallPrice] = {}
         self.host_move = lru_cache(maxsize=4096)(self._host_move)
         self.reallocation = lru_cache(maxsize=100_000)(self._reallocation)
+        scoring = (c for c in problem.graph.calls.values() if c.kind is Kind.REWARD_FUNCTIONS)
+        self._scoring = {call.name: ScoringPrice(problem, call) for call in scoring}
+        # What the busiest node's pool works in a step. No step is shorter, however much overlaps.
+        self.scoring_seconds = sum(each.work for each in self._scoring.values())
 
     def call(self, name: str, layout: Layout) -> CallPrice:
         per_node = self._problem.devices_per_node
@@ -51,20 +57,23 @@ class Prices:
         return self._calls[key]
 
     def on_host(self, call: Call) -> float:
+        """Its shortest time in any plan. Only a score call's depends on the plan."""
+        if call.name in self._scoring:
+            return self._scoring[call.name].least_seconds
         problem = self._problem
         samples, overheads = problem.samples(call), problem.profile.overheads
         tokens = samples.responses.mean * len(call.reads)
         each = overheads.sample_seconds + const.HOST_TOKEN_SECONDS * tokens
-        if call.kind in (Kind.REWARD_FUNCTIONS, Kind.RETOKENIZE):
+        if call.kind is Kind.RETOKENIZE:
             each += const.HOST_TEXT_SECONDS
-        given = problem.config.workload.reward_seconds
-        if call.kind is Kind.REWARD_FUNCTIONS and given is not None:
-            each += given
-        else:
-            each = problem.calibration.sample_seconds.get(call.name, each)
-        # A reward function runs in a pool of processes, which is one more trip.
-        trips = 2 if call.kind is Kind.REWARD_FUNCTIONS else 1
-        return trips * overheads.action_seconds + samples.count * each
+        each = problem.calibration.sample_seconds.get(call.name, each)
+        return overheads.action_seconds + samples.count * each
+
+    def scoring(self, name: str, rounds: Mapping[str, float]) -> float:
+        """A score call, given each generate call's seconds. Score calls share the pools."""
+        price = self._scoring[name]
+        share = price.work / self.scoring_seconds if price.work else 0
+        return price.seconds(share * rounds.get(price.beside or "", 0))
 
     def weight_update(self, call: Call, layout: Layout) -> float:
         """A call that takes no samples, such as the reference's EMA."""

@@ -1,7 +1,7 @@
 """Prices a whole plan: follows memory along its schedule, and simulates a few steps."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 from math import inf
 
@@ -16,7 +16,7 @@ from search.estimate.resident_memory import ResidentMemory, span
 from search.estimate.timeline import Timeline, Timing
 from search.plan.graph import Kind
 from search.plan.placement import Layout
-from search.plan.schedule import Action, Verb, compile_schedule
+from search.plan.schedule import Action, Lane, Verb, compile_schedule
 
 # A timeline's size grows with the devices, so this bounds timelines times devices.
 _TIMELINE_DEVICES_KEPT = 2**18
@@ -79,10 +79,14 @@ class Estimator:
         held, used = np.zeros_like(around), np.zeros_like(around)
         picks, seconds, busy = {}, [0.0] * len(around), [1.0] * len(around)
         pools = np.zeros(self.problem.devices)
+        rounds: dict[str, float] = {}
         # Generation goes first: its options decide the graphs' pools, which all the others bear.
         for row, action in sorted(
             enumerate(timeline.actions), key=lambda a: not self.decodes(a[1])
         ):
+            if Lane.REWARDS in action.lanes:
+                seconds[row] = self.prices.scoring(action.call, rounds)
+                continue
             if action.model is None:
                 seconds[row] = self._on_host[action.call]
                 continue
@@ -103,11 +107,16 @@ class Estimator:
             else:
                 price = self._move(action, candidate, layout)
             seconds[row], busy[row] = price
+            if self.decodes(action):
+                rounds[action.call] = seconds[row]
         over = np.maximum(0, used.max(axis=1) - self.resident.usable) / self.problem.memory_bytes
+        timing = timeline.run(seconds, busy, self.contention)
+        if timing.step_seconds < self.prices.scoring_seconds:
+            timing = replace(timing, step_seconds=self.prices.scoring_seconds)
         return Estimate(
             candidate=candidate,
             timeline=timeline,
-            timing=timeline.run(seconds, busy, self.contention),
+            timing=timing,
             picks=picks,
             held=held,
             used=used,
