@@ -7,6 +7,7 @@ from math import inf
 from search.bounds import CandidateBound
 from search.estimate.candidate import Candidate
 from search.estimate.estimator import Estimate, Estimator
+from search.plan.graph import Kind
 from search.plan.placement import Layout
 from search.space import Space, layouts_of, moved
 
@@ -56,8 +57,9 @@ def heuristic(estimator: Estimator) -> Estimate:
 def uniform(space: Space) -> Estimate | None:
     """The best single layout for all calls."""
     estimator, problem = space.estimator, space.problem
+    graph, bound = estimator.graph, CandidateBound(estimator)
     floors = {
-        layout: sum(estimator.prices.call(name, layout).floor for name in estimator.graph.placed)
+        layout: bound(Candidate.plain(graph, [layout] * len(graph.placed)))
         for size in space.sizes
         for layout in layouts_of(problem, size, *problem.specs.values())
     }
@@ -71,21 +73,42 @@ def uniform(space: Space) -> Estimate | None:
 
 
 def split(space: Space) -> Estimate | None:
-    """Each model on devices of its own, in one layout. None where there are too few devices."""
-    estimator, problem = space.estimator, space.problem
-    layouts = [_own_layouts(space, model) for model in estimator.graph.models]
+    """Each model on devices of its own, in one layout. None where there are too few devices.
+
+    With a lag, a model's generation has devices of its own too, if that fits.
+    """
+    graph = space.estimator.graph
+
+    def groups(*, apart: bool) -> list[list[str]]:
+        found: dict[tuple[str | None, bool], list[str]] = {(m, False): [] for m in graph.models}
+        for call in (graph.calls[name] for name in graph.placed):
+            found.setdefault((call.model, apart and call.kind is Kind.GENERATE), []).append(
+                call.name
+            )
+        return list(filter(None, found.values()))
+
+    beside = _separate(space, groups(apart=True)) if graph.staleness.lag else None
+    if beside and beside.fits:
+        return beside
+    return _best([beside, _separate(space, groups(apart=False))])
+
+
+def _separate(space: Space, groups: list[list[str]]) -> Estimate | None:
+    """Each group of one model's calls on devices of its own, in one layout."""
+    estimator, problem, graph = space.estimator, space.problem, space.estimator.graph
+    layouts = [_own_layouts(space, names) for names in groups]
     tried: dict[tuple[int, ...], Estimate | None] = {}
     floor = CandidateBound(estimator)
 
     def place(sizes: Sequence[int], limit: float) -> Estimate | None:
-        """The models on meshes of these sizes; None if that cannot be, or beat `limit`."""
+        """The groups on meshes of these sizes; None if that cannot be, or beat `limit`."""
         if tuple(sizes) not in tried:
             firsts = _pack(sizes, problem.config.cluster.nodes, problem.devices_per_node)
             tried[tuple(sizes)] = None
             if firsts is not None:
-                own = zip(estimator.graph.models, layouts, sizes, firsts, strict=True)
-                homes = {m: moved(each[n], first) for m, each, n, first in own}
-                candidate = Candidate.plain(estimator.graph, [homes[m] for m in estimator.models])
+                own = zip(groups, layouts, sizes, firsts, strict=True)
+                at = {c: moved(each[n], first) for names, each, n, first in own for c in names}
+                candidate = Candidate.plain(graph, [at[name] for name in graph.placed])
                 if floor(candidate) < limit:
                     tried[tuple(sizes)] = best_offload(estimator, candidate)
         return tried[tuple(sizes)]
@@ -98,7 +121,7 @@ def split(space: Space) -> Estimate | None:
 def _trade_devices(
     choices: list[list[int]], devices: int, place: Callable[[Sequence[int], float], Estimate | None]
 ) -> Estimate | None:
-    """Pairwise descent: two models at a time divide the devices that the others leave."""
+    """Pairwise descent: two groups at a time divide the devices that the others leave."""
     sizes = [each[0] for each in choices]
     best = place(sizes, inf)
     pairs = list(permutations(range(len(sizes)), 2)) or [(0, 0)]
@@ -119,11 +142,10 @@ def _trade_devices(
     return best
 
 
-def _own_layouts(space: Space, model: str) -> dict[int, Layout]:
-    """For each size that is faster than all smaller ones, the best layout for a model's calls."""
+def _own_layouts(space: Space, names: list[str]) -> dict[int, Layout]:
+    """For each size that is faster than all smaller ones, the best layout for a group's calls."""
     estimator = space.estimator
-    names = [n for n, m in zip(estimator.graph.placed, estimator.models, strict=True) if m == model]
-    trained = estimator.graph.trained.get(model)
+    trained = next((name for name in names if name in estimator.graph.trained.values()), None)
 
     def seconds(layout: Layout) -> float:
         return sum(estimator.prices.call(name, layout).floor for name in names)

@@ -4,40 +4,20 @@ from math import inf
 
 import numpy as np
 
+from search.cycles import Cycles
 from search.estimate.candidate import Candidate
 from search.estimate.estimator import Estimator
-from search.plan.graph import Graph
-from search.plan.schedule import STEPS_IN_FLIGHT
 from search.space import Space
 
-_BLENDS = np.linspace(0, 1, 101)[:, None]
+_BLENDS = np.linspace(0, 1, 101)
 # A plan may reach the bound, and its time is summed in another order.
 _ROUNDING = 1e-12
-
-
-def critical_paths(graph: Graph) -> list[tuple[tuple[str, ...], float]]:
-    """Paths of calls, each with the share of its length that a step must last.
-
-    A path from a model's reader to its update recurs whole in each step. Any other can overlap
-    itself in as many steps as are in flight.
-    """
-    paths: dict[str, list[tuple[str, ...]]] = {}
-    for name in graph.order:
-        paths[name] = [(name,), *((*p, name) for q in graph.parents[name] for p in paths[q])]
-    found = []
-    for path in (path for each in paths.values() for path in each):
-        model = graph.calls[path[0]].model
-        recurs = len(path) == 1 or (model is not None and graph.trained.get(model) == path[-1])
-        found.append((path, 1.0 if recurs else 1 / STEPS_IN_FLIGHT))
-    return [
-        (path, share)
-        for path, share in found
-        if not any(set(path) < set(other) and share <= more for other, more in found)
-    ]
+# What a call that is not priced takes.
+_NO_TIME = 1e-300
 
 
 def lower_bound(space: Space, also: dict[str, tuple[int, float]] | None = None) -> float:
-    """The best convex combination of the critical-path bound and the total-work bound.
+    """The best convex combination of the cycle bound and the total-work bound.
 
     A step lasts at least each of the two, and so any combination, even with every call on the
     number of devices that minimises that combination.
@@ -52,58 +32,55 @@ def lower_bound(space: Space, also: dict[str, tuple[int, float]] | None = None) 
     }
     if any(len(sizes) == 0 for sizes, _ in curves.values()):
         return inf
-    bound = 0.0
-    for path, share in critical_paths(graph):
-        on_host = (graph.calls[name] for name in path if graph.calls[name].on_host)
-        blends = _BLENDS[:, 0] * share * sum(map(estimator.prices.on_host, on_host))
-        for name, (sizes, seconds) in curves.items():
-            weight = (
-                _BLENDS * share * (name in path) + (1 - _BLENDS) * sizes / space.problem.devices
-            )
-            blends = blends + (weight * seconds).min(axis=1)
-        bound = max(bound, float(blends.max()))
-    # A profile may have seen ranks run faster side by side than alone.
-    fastest = min(1.0, *estimator.contention.values) if estimator.contention else 1.0
-    return bound * fastest * (1 - _ROUNDING)
+    # By blend: the least total work, and what each call adds to that by lying on the cycle.
+    work, added = np.zeros_like(_BLENDS), []
+    for call in (graph.calls[name] for name in graph.order):
+        if call.name in curves:
+            sizes, seconds = curves[call.name]
+            share = np.outer(1 - _BLENDS, sizes / space.problem.devices)
+            work += (least := (share * seconds).min(axis=1))
+            own = ((share + _BLENDS[:, None]) * seconds).min(axis=1) - least
+        else:
+            own = _BLENDS * (estimator.prices.on_host(call) if call.on_host else 0)
+        added.append(np.maximum(own, _NO_TIME))
+    # No two calls need share a device.
+    cycles = Cycles(graph, graph.order).longest(range(len(added)), added, [0] * len(added))
+    bound = max(((work + own) / (1 - _BLENDS + _BLENDS * steps)).max() for steps, own in cycles)
+    return float(bound) * least_slowdown(estimator) * (1 - _ROUNDING)
+
+
+def least_slowdown(estimator: Estimator) -> float:
+    """A profile may have seen ranks run faster side by side than alone."""
+    return min(1.0, *estimator.contention.values) if estimator.contention else 1.0
 
 
 class CandidateBound:
-    """A lower bound on one candidate's step: its longest cycle of calls that wait for each other.
+    """The cycle bound of one candidate.
 
-    It ignores reallocation, and takes a fraction of an estimate's time.
+    It ignores reallocation and the calls on the host, and takes a fraction of an estimate's time.
     """
 
     def __init__(self, estimator: Estimator) -> None:
         self._estimator, graph = estimator, estimator.graph
         specs = [estimator.problem.specs[model] for model in estimator.models]
         self._limits = [(spec.max_tp, len(spec.layers)) for spec in specs]
-        self._waits = [[b in graph.ancestors[a] for b in graph.placed] for a in graph.placed]
-        self._updates = [estimator.index.get(graph.trained.get(m, "")) for m in estimator.models]
+        self._cycles, self._slowdown = Cycles(graph, graph.placed), least_slowdown(estimator)
 
     def __call__(self, candidate: Candidate, picks: dict[str, int] | None = None) -> float:
         """With `picks`, each call runs with that option instead."""
-        estimator, calls = self._estimator, []
-        for name in candidate.order:
-            layout = candidate.layouts[index := estimator.index[name]]
-            tp, pp = self._limits[index]
+        estimator, seconds, masks = self._estimator, [], []
+        for name, layout, (tp, pp) in zip(
+            estimator.index, candidate.layouts, self._limits, strict=True
+        ):
             if layout.tp > tp or layout.pp > pp:
                 return inf
-            mask = (1 << layout.size) - 1 << layout.first_device
             priced = estimator.prices.call(name, layout)
-            own = priced.options.seconds[picks[name]] if picks else priced.floor
-            calls.append((index, mask, own))
-        longest = 0.0
-        for position, (first, first_mask, seconds) in enumerate(calls):
-            # The calls that `first` holds up, each with the time from its start to their end.
-            behind = [(first, first_mask, seconds)]
-            for index, mask, own in calls[position + 1 :]:
-                waits = self._waits[index]
-                if starts := [end for other, at, end in behind if at & mask or waits[other]]:
-                    behind.append((index, mask, max(starts) + own))
-            for index, mask, end in behind:
-                recurs = mask & first_mask or index == self._updates[first]
-                longest = max(longest, end if recurs else end / STEPS_IN_FLIGHT)
-        return longest
+            seconds.append(float(priced.options.seconds[picks[name]]) if picks else priced.floor)
+            masks.append((1 << layout.size) - 1 << layout.first_device)
+        if inf in seconds:
+            return inf
+        order = [estimator.index[name] for name in candidate.order]
+        return float(self._cycles.bound(order, seconds, masks)) * self._slowdown
 
 
 def _floors(

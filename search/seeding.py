@@ -8,14 +8,15 @@ from random import Random
 
 import numpy as np
 
+from search.bounds import least_slowdown
+from search.cycles import Cycles
 from search.estimate.candidate import Candidate
-from search.plan.graph import Graph
+from search.plan.graph import Graph, Kind
 from search.plan.placement import Layout
-from search.plan.schedule import STEPS_IN_FLIGHT
 from search.space import Space, is_mesh, moved
 
 # Left, right and both are 1, 2 and 3, so that sides which share devices share a bit.
-_RIGHT = 2
+_LEFT, _RIGHT = 1, 2
 # Beyond these, a sample is ranked.
 _MAX_ARRANGEMENTS, _MAX_ORDERS = 50_000, 24
 _NEARLY_FASTEST = 1.02
@@ -30,9 +31,12 @@ def seeds(space: Space, random: Random, count: int) -> list[tuple[float, Candida
     for row, by_size in zip(floors, space.floors, strict=True):
         row[list(by_size)] = list(by_size.values())
     seconds = np.take_along_axis(floors, sizes, axis=1)
-    orders = _orders(graph, random)
-    cycles = np.array([_longest_cycles(space, order, sides, seconds) for order in orders])
-    bounds = cycles.min(axis=0)
+    possible = (seconds < inf).all(axis=0)
+    seconds[:, ~possible] = 1
+    orders, bound = _orders(graph, random), Cycles(graph, graph.placed).bound
+    numbered = ([space.estimator.index[name] for name in order] for order in orders)
+    cycles = np.array([bound(order, [*seconds], [*sides.astype(np.int8)]) for order in numbered])
+    bounds = np.where(possible, cycles.min(axis=0) * least_slowdown(space.estimator), inf)
 
     def candidate(number: int) -> Candidate:
         firsts = np.where(sides[:, number] == _RIGHT, borders[number], 0).tolist()
@@ -68,8 +72,13 @@ def _arrangements(space: Space, random: Random) -> tuple[np.ndarray, np.ndarray]
     # The last choice of sides has all calls on all devices. It needs no border, and comes once.
     divided = 3**calls - 1
     total = len(borders) * divided
-    numbers = sorted(random.sample(range(total), min(total, _MAX_ARRANGEMENTS)))
-    which, choices = np.divmod(np.array(numbers, int), divided)
+    numbers = set(random.sample(range(total), min(total, _MAX_ARRANGEMENTS)))
+    if (graph := problem.graph).staleness.lag:  # No sample may miss generation beside the rest.
+        generates = np.array([graph.calls[name].kind is Kind.GENERATE for name in graph.placed])
+        for own, rest in ((_LEFT, _RIGHT), (_RIGHT, _LEFT)):
+            choice = (np.where(generates, own, rest) - 1) @ 3 ** np.arange(calls)
+            numbers.update(range(choice, total, divided))
+    which, choices = np.divmod(np.array(sorted(numbers), int), divided)
     sides = np.append(choices, divided) // 3 ** np.arange(calls)[:, None] % 3 + 1
     return np.append(np.array(borders, int)[which], 0), sides
 
@@ -86,25 +95,3 @@ def _orders(graph: Graph, random: Random) -> list[tuple[str, ...]]:
         if len(orders) > _MAX_ORDERS:
             orders = [orders[0], *random.sample(orders[1:], _MAX_ORDERS - 1)]
     return orders
-
-
-def _longest_cycles(
-    space: Space, order: tuple[str, ...], sides: np.ndarray, seconds: np.ndarray
-) -> np.ndarray:
-    """`CandidateBound` for all arrangements; `sides` and `seconds` are [calls, arrangements]."""
-    graph, index = space.estimator.graph, space.estimator.index
-    longest = np.zeros(sides.shape[1])
-    for position, first in enumerate(order):
-        # From the start of `first` to the end of each call, or 0 where it does not hold that up.
-        ends = {first: seconds[index[first]]}
-        for name in order[position + 1 :]:
-            start = np.zeros_like(longest)
-            for other, end in ends.items():
-                waits = other in graph.ancestors[name] or sides[index[other]] & sides[index[name]]
-                start = np.maximum(start, np.where(waits, end, 0))
-            ends[name] = np.where(start > 0, start + seconds[index[name]], 0)
-        update = graph.trained.get(graph.calls[first].model or "")
-        for name, end in ends.items():
-            recurs = name == update or sides[index[name]] & sides[index[first]]
-            longest = np.maximum(longest, np.where(recurs, end, end / STEPS_IN_FLIGHT))
-    return longest

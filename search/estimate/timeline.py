@@ -2,14 +2,21 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from math import inf
 
 import numpy as np
 
 from search.costs.curve import Curve
 from search.plan.schedule import STEPS_IN_FLIGHT, Action, Hazards, Verb, step_actions
 
-# The first step starts on idle devices; the others show the steady state.
+# Enough for one step to have all that it waits for before it, and all that it may overlap after.
 _STEPS = 2 + STEPS_IN_FLIGHT
+# A smaller gain, as a share of the step, is rounding.
+_ROUNDING = 1e-13
+
+# What an action waits for: another, the steps by which that is earlier, and whether for its end
+# or only for its start.
+Wait = tuple[int, int, bool]
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,12 +28,11 @@ class Timing:
 
 
 class Timeline:
-    """A few steps of a schedule. Sets of actions are bit masks over their numbers."""
+    """A schedule that repeats for ever. Sets of actions are bit masks over a few steps of it."""
 
     def __init__(self, actions: tuple[Action, ...]) -> None:
         self.actions = actions
-        self._after_end: list[list[int]] = []
-        self._after_start: list[list[int]] = []
+        self._waits: list[list[Wait]] = []
         # The actions that have surely ended when each one starts, however long any takes.
         self._ended: list[int] = []
         self._link()
@@ -38,37 +44,21 @@ class Timeline:
         self, seconds: Sequence[float], busy: Sequence[float], contention: Curve | None
     ) -> Timing:
         """`contention` slows all that runs at a moment, by the number of ranks then busy."""
-        count = len(self.actions)
-        starts: list[float] = []
-        ends: list[float] = []
-        for after_end, after_start, duration in zip(
-            self._after_end, self._after_start, [*seconds] * _STEPS, strict=True
-        ):
-            start = 0.0
-            for other in after_end:
-                if ends[other] > start:
-                    start = ends[other]
-            for other in after_start:
-                if starts[other] > start:
-                    start = starts[other]
-            starts.append(start)
-            ends.append(start + duration)
-        # An action on the critical cycle repeats no faster than that cycle allows.
-        early, late = ends[count : 2 * count], ends[-count:]
-        period = max(b - a for a, b in zip(early, late, strict=True)) / STEPS_IN_FLIGHT
-        steady = slice(2 * count, 3 * count)
-        timing = Timing(period, starts[steady], ends[steady])
+        timing = _steady_state(self._waits, seconds)
         return _stretch(timing, busy, contention) if contention else timing
 
     def _link(self) -> None:
         count, hazards = len(self.actions), Hazards()
         same_lane, same_device = _conflicts(self.actions)
         serving = [0] * (_STEPS + 1)
+        for action in self.actions:  # The rounds before the first step have long ended.
+            for _ in range(action.lag):
+                hazards.add(-1, action)
         for step in range(_STEPS):
             for action, served in step_actions(self.actions, step, first=False, last=False):
                 number = len(self._ended)
                 earlier = (1 << number) - 1
-                waits = sum(1 << other for other in hazards.add(number, action))
+                waits = sum(1 << other for other in hazards.add(number, action) if other >= 0)
                 waits |= same_lane[number % count] & earlier
                 if served >= STEPS_IN_FLIGHT:
                     waits |= serving[served - STEPS_IN_FLIGHT]
@@ -80,9 +70,14 @@ class Timeline:
                 after_start = list(_members(same_device[number % count] & earlier & ~ended))
                 for other in after_start:
                     ended |= self._ended[other]
-                self._after_end.append(after_end)
-                self._after_start.append(after_start)
                 self._ended.append(ended)
+                if step == _STEPS - 1:
+                    self._waits.append(
+                        [
+                            (other % count, step - other // count, other in after_end)
+                            for other in (*after_end, *after_start)
+                        ]
+                    )
 
     def _held(self) -> np.ndarray:
         """Memory counts unless the order alone rules it out, so that no delay can overflow it."""
@@ -102,6 +97,40 @@ class Timeline:
 
 
 _FILLING = (Verb.REALLOCATE, Verb.RELOAD)
+
+
+def _steady_state(waits: list[list[Wait]], seconds: Sequence[float]) -> Timing:
+    """The step time is the maximum cycle ratio: a cycle's seconds over the steps that it spans.
+
+    Bellman-Ford finds the earliest starts at a trial step time, or else a cycle that needs longer.
+    """
+    period = max(seconds)
+    root = seconds.index(period)
+    while True:
+        starts, causes = [-inf] * len(seconds), dict[int, Wait]()
+        starts[root], cycle, rounding = 0.0, None, period * _ROUNDING
+        while not cycle:
+            moved = None
+            for action, own in enumerate(waits):
+                for wait in own:
+                    other, steps, for_end = wait
+                    start = starts[other] + for_end * seconds[other] - steps * period
+                    if start > starts[action] + rounding:
+                        starts[action], causes[action], moved = start, wait, action
+            if moved is None:
+                return Timing(period, starts, [a + b for a, b in zip(starts, seconds, strict=True)])
+            cycle = _cycle_before(moved, causes)
+        length = sum(for_end * seconds[other] for other, _, for_end in cycle)
+        period, root = length / sum(steps for _, steps, _ in cycle), cycle[0][0]
+
+
+def _cycle_before(action: int, causes: dict[int, Wait]) -> list[Wait]:
+    """The cycle that the causes of an action's start lead back to, if any."""
+    path: list[int] = []
+    while action in causes and action not in path:
+        path.append(action)
+        action = causes[action][0]
+    return [causes[each] for each in path[path.index(action) :]] if action in path else []
 
 
 def _frees(action: Action, filler: Action) -> bool:
