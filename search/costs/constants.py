@@ -130,14 +130,13 @@ TRACED_MARGIN = 1.02  # A micro-batch that is a little worse than those that wer
 CLOSED_FORM_MARGIN = 1.05  # So that the plan that ranks first seldom fails its exact price.
 
 # Choices of the estimator itself.
-DECODE_PHASES, COHORTS = 32, 24  # A round of generation is cut so: in time, and by its sequences.
+DECODE_PHASES, COHORTS = 24, 12  # A round of generation is cut so: in time, and by its sequences.
 DRAWN_ANSWERS, DRAWN_ROUNDS = 65536, (4, 512)  # To find the slowest replica: in all; min and max.
 CACHE_MARGIN_STDS = 3  # Room in a KV cache beyond the prompts' mean demand, in standard deviations.
 EFFICIENT_PREFILL_TOKENS = 4096  # A chunk of this size is on offer, however short the prompts are.
-CACHE_HEADROOM = 2  # The largest KV cache on offer, over the most that it is expected to hold.
+PREFILL_CHUNKS = 16  # The smallest chunk on offer prefills the longest sequence in so many.
 
 # Chosen to match runs of the real scheduler (test_generation_price.py).
-PREEMPTED_SHARE = 0.8  # Tokens that are preempted for each one that is decoded in a full cache.
 IDLE_SEQUENCES = 0.5  # The room in a full cache that the next sequence is too long for.
 
 # Chosen to match replays of the real batching on log-normal lengths (test_closed_forms.py). They

@@ -8,7 +8,7 @@ from search.costs import constants as const
 from search.costs.curve import Numbers
 from search.estimate.attention import windows
 from search.estimate.batches import SampleStats
-from search.estimate.scheduling import Phases, Round
+from search.estimate.scheduling import Phases, ReplicaRound
 from search.estimate.stages import StageCosts, StageTimes
 from search.plan import sizes
 
@@ -27,17 +27,17 @@ class Decoding:
 
 
 def decode(
-    stages: StageCosts, own: SampleStats, round_: Round, phases: Phases, running: np.ndarray
+    stages: StageCosts, own: SampleStats, round_: ReplicaRound, phases: Phases, running: np.ndarray
 ) -> Decoding:
     """`own` is one dp replica's share of a step, and `running` the most sequences in a batch."""
     steps, sequences = phases.steps, phases.sequences
-    step, computing = _cycle(stages, sequences, _context(stages, own, phases))
+    step, computing = cycle_seconds(stages, sequences, _context(stages, own, phases))
     seconds = (steps * step).sum(axis=1)
     if round_.spread.size > 3:
         # The slowest replica sets the time. A replica's is a sum of three parts: for its steps,
         # its tokens, and what they read of the cache.
-        bare = (steps * _cycle(stages, sequences, 0)[0]).sum(axis=1)
-        fixed = np.minimum(bare, _cycle(stages, np.ones(1), 0)[0] * steps.sum(axis=1))
+        bare = (steps * cycle_seconds(stages, sequences, 0)[0]).sum(axis=1)
+        fixed = np.minimum(bare, cycle_seconds(stages, np.ones(1), 0)[0] * steps.sum(axis=1))
         waiting = fixed * np.maximum(0, 1 - round_.mean_depth / steps.sum(axis=1))
         parts = np.array([fixed - waiting, bare - fixed, seconds - bare])
         seconds = waiting + (round_.spread @ parts).max(axis=1).mean(axis=0)
@@ -51,7 +51,9 @@ def decode(
     )
 
 
-def _cycle(stages: StageCosts, sequences: np.ndarray, context: Numbers) -> tuple[Numbers, Numbers]:
+def cycle_seconds(
+    stages: StageCosts, sequences: np.ndarray, context: Numbers
+) -> tuple[Numbers, Numbers]:
     """The seconds in which each sequence gains a token, and those that the stages compute in all.
 
     The sequences form a batch for each stage.

@@ -17,13 +17,13 @@ from search.estimate.batches import MicroBatches, SampleStats, ladder
 from search.estimate.decoding import decode
 from search.estimate.lengths import Lengths
 from search.estimate.options import Options, Pinned, choices
-from search.estimate.scheduling import Round
+from search.estimate.scheduling import ReplicaRound
 from search.estimate.stages import StageCosts, StageTimes
 from search.plan.sizes import blocks_needed
 
 _NO_RESPONSES = Lengths.fixed(0)
-# The sizes of KV cache on offer, as shares of the largest.
-_CACHE_SHARES = np.concatenate([0.82 ** np.arange(14), 0.05 * 0.6 ** np.arange(5), [0]])
+# The sizes of KV cache on offer, over the most that it is expected to hold.
+_CACHE_SIZES = np.concatenate([[8, 4], 2 * 0.82 ** np.arange(14), 0.1 * 0.6 ** np.arange(5), [0]])
 
 
 def generation_options(stages: StageCosts, samples: SampleStats, pinned: Pinned) -> Options:
@@ -74,9 +74,9 @@ def generation_options(stages: StageCosts, samples: SampleStats, pinned: Pinned)
     )
 
 
-def steady_round(stages: StageCosts, samples: SampleStats) -> Round:
+def steady_round(stages: StageCosts, samples: SampleStats) -> ReplicaRound:
     staleness, count = stages.problem.graph.staleness, samples.part(stages.layout.dp).count
-    round_ = Round(
+    round_ = ReplicaRound(
         count=count,
         per_row=min(samples.per_row, count),
         replicas=min(stages.layout.dp, samples.count),
@@ -90,19 +90,16 @@ def steady_round(stages: StageCosts, samples: SampleStats) -> Round:
 
 
 def _caches(
-    stages: StageCosts, own: SampleStats, round_: Round, pinned: Pinned
+    stages: StageCosts, own: SampleStats, round_: ReplicaRound, pinned: Pinned
 ) -> tuple[np.ndarray, ...]:
     """The values of cache_tokens to try, their blocks, and their tokens: infinite if all fits."""
     sizes, staleness = stages.problem.sizes, stages.problem.graph.staleness
     limits, rows = staleness.limits(own.responses.max), np.ceil(own.rows(own.count))
     needs = [_blocks(own.prompts, each, own.count, rows, sizes.block_size) for each in limits]
     longest, whole = needs[0][0], sum(likely for _, likely in needs)
-    ample = min(
-        whole,
-        sizes.max_num_seqs * stages.layout.pp * longest,
-        const.CACHE_HEADROOM * round_.peak_tokens / sizes.block_size,
-    )
-    blocks = np.unique(np.maximum(longest, np.ceil(ample * _CACHE_SHARES))).astype(int)
+    largest = min(whole, sizes.max_num_seqs * stages.layout.pp * longest)
+    expected = min(largest, round_.peak_tokens / sizes.block_size)
+    blocks = np.unique(np.ceil(expected * _CACHE_SIZES).clip(longest, largest)).astype(int)
     caches = blocks * sizes.block_size
     # 0 takes all sequences at once. Where that varies, only a stated size bounds the memory.
     if blocks[-1] == whole and not own.prompts.varies and not staleness.max_age:
@@ -124,20 +121,22 @@ def _blocks(
     return longest, max(longest, int(min(np.ceil(all_alike[:-1].mean() + margin), all_alike.max())))
 
 
-def _prefill_limits(stages: StageCosts, round_: Round, pinned: Pinned) -> np.ndarray:
+def _prefill_limits(stages: StageCosts, round_: ReplicaRound, pinned: Pinned) -> np.ndarray:
     """The values of micro_batch_tokens to try."""
     tokens = round_.prefills.tokens
     if each := stages.profile.techniques.micro_batches_per_stage.get(stages.call.kind):
         return np.array([int(np.ceil(tokens / (each * stages.layout.pp)))])
-    # Preempted answers are prefilled too, however short the prompts are.
-    most = max(tokens, min(round_.peak_tokens, const.EFFICIENT_PREFILL_TOKENS))
-    limits = np.ceil(most / ladder(int(np.ceil(most / min(round_.prompts.mean, 256)))))
+    # Answers that are preempted are prefilled too, however short the prompts are.
+    longest = round_.prompts.max + round_.responses.max
+    efficient = min(longest, const.EFFICIENT_PREFILL_TOKENS)
+    largest, smallest = max(tokens, efficient), min(efficient, longest / const.PREFILL_CHUNKS)
+    limits = np.ceil(largest / ladder(int(largest / smallest)))
     return choices(pinned, "micro_batch_tokens", np.unique(limits).astype(int))
 
 
 def _prefill(
     stages: StageCosts,
-    round_: Round,
+    round_: ReplicaRound,
     tokens: np.ndarray,
     length: Numbers,
     limits: np.ndarray,
@@ -152,25 +151,30 @@ def _prefill(
     count = np.maximum(1, np.ceil(tokens / occasions / limits - 1e-9))
     each = np.maximum(1, tokens / occasions / count)
     sequences = np.maximum(1, each * round_.prefills.sequences / round_.prefills.tokens)
-    batches = MicroBatches(
-        of=_alone(round_.prompts, round_.count),
-        rows=sequences,
-        samples=sequences,
-        tokens=each,
-        response_tokens=0,
-        length=length,
-    )
-    times = _prefill_times(stages, batches)
-    slowest_hop, all_hops = stages.traffic.hops(each / stages.sequence_parts * stages.token_bytes)
-    seconds = (count - 1) * (times.slowest + slowest_hop) + times.total + all_hops
+    times = chunk_times(stages, each, sequences, length)
+    seconds = (count - 1) * times.slowest + times.total
     return any_ * occasions * seconds, any_ * occasions * count * times.total
 
 
-def _prefill_times(stages: StageCosts, batches: MicroBatches) -> StageTimes:
-    """Of the model's last layer, only the projection to queries, keys and values runs."""
-    layer, tokens = stages.forward(batches), batches.tokens
+def chunk_times(
+    stages: StageCosts, tokens: np.ndarray, sequences: np.ndarray, length: Numbers
+) -> StageTimes:
+    """One chunk of prefill, with its hops between stages."""
+    of = SampleStats(
+        count=1, per_row=1, together=1, prompts=stages.problem.prompts, responses=_NO_RESPONSES
+    )
+    chunk = MicroBatches(
+        of=of, rows=sequences, samples=sequences, tokens=tokens, response_tokens=0, length=length
+    )
+    # A part of a longer sequence gathers the keys before it.
+    gathered = np.maximum(0, length - tokens) / 2
+    layer = stages.forward(chunk)
+    layer += gathered * const.GATHER_READS * stages.costs.cached_token_seconds
+    # Of the model's last layer, only the projection to queries, keys and values runs.
     skipped = layer * (1 - stages.weight_share(stages.widths.queries + stages.widths.cache))
-    return stages.times(layer, stages.costs.prepare(tokens), stages.embed(tokens), -skipped)
+    times = stages.times(layer, stages.costs.prepare(tokens), stages.embed(tokens), -skipped)
+    slowest_hop, hops = stages.traffic.hops(tokens / stages.sequence_parts * stages.token_bytes)
+    return StageTimes(times.slowest + slowest_hop, times.total + hops)
 
 
 def _prefill_bytes(
@@ -183,8 +187,3 @@ def _prefill_bytes(
     batches = replace(batches, max_tokens=tokens)
     size = tokens * (stages.costs.forward_bytes + stages.token_bytes)
     return size + stages.context_bytes(batches) + stages.attention_bytes(batches)
-
-
-def _alone(lengths: Lengths, count: int) -> SampleStats:
-    """Sequences that share nothing."""
-    return SampleStats(count=count, per_row=1, together=1, prompts=lengths, responses=_NO_RESPONSES)

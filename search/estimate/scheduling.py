@@ -14,7 +14,9 @@ import numpy as np
 from search.costs import constants as const
 from search.costs.curve import Numbers
 from search.estimate.lengths import Lengths
-from search.plan.sizes import Sizes
+from search.plan.sizes import Sizes, headroom_tokens
+
+_TINY = 1e-6
 
 
 class Phases(NamedTuple):
@@ -25,7 +27,7 @@ class Phases(NamedTuple):
     sequences: np.ndarray
     generated: np.ndarray
     longest: np.ndarray
-    # Tokens that are preempted, and so prefilled again; and the times that sequences join late.
+    # The tokens that preemption drops from the cache, and how often waiting sequences join.
     preempted: np.ndarray
     admissions: np.ndarray
 
@@ -39,6 +41,15 @@ class Prefills(NamedTuple):
     length: float
 
 
+class _Cohorts(NamedTuple):
+    """Each one's samples, its first and last position, and what admission leaves each to grow."""
+
+    members: np.ndarray
+    starts: np.ndarray
+    ends: np.ndarray
+    headroom: np.ndarray
+
+
 class _Integrals(NamedTuple):
     """For one sample, sums over its decode steps up to each of `positions`, in expectation."""
 
@@ -49,7 +60,7 @@ class _Integrals(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Round:
+class ReplicaRound:
     """A replica's share of a round: slice j of the answers that are left of each of K steps."""
 
     # A replica's samples of one step, and those of them that share a prompt.
@@ -117,61 +128,67 @@ class Round:
 
     def phases(self, caches: np.ndarray, max_running: int) -> Phases:
         """`caches` are in tokens, and infinite where nothing ever waits for room."""
-        integrals, (members, starts, ends) = self._integrals, self._cohorts
-        room = self._usable(caches)[:, None]
-        steps, held = self._between(integrals.steps), self._between(integrals.held)
+        integrals, (members, starts, ends, headroom) = self._integrals, self._cohorts
+        # The slices of a round add up to one step's whole answers.
+        tokens, area = self.count * integrals.steps[-1], self.count * integrals.held[-1]
+        # An average replica waits as long in this room as the fullest does in the whole cache.
+        room = np.maximum(caches - const.IDLE_SEQUENCES * area / tokens, caches / 2) / self._skew
+        room = room[:, None]
         # No round is longer than its longest slice, plus the time in which something waits.
-        waiting = np.where(room < self.peak_tokens, held / room, 0)
-        waiting += (self.sequences > max_running) * steps / max_running
+        waiting = (room < self.peak_tokens) * (area + tokens * headroom.max()) / room
+        waiting += (self.sequences > max_running) * tokens / max_running
         span = (self._depth + waiting) / const.DECODE_PHASES
 
-        def advance(at: np.ndarray, sums: np.ndarray, capacity: Numbers, to: Numbers) -> Numbers:
-            before = self._at(sums, at)
-            wanted = members * (self._at(sums, to) - before)
-            left = np.maximum(0, capacity * span - (wanted.cumsum(axis=1) - wanted))
-            reached = np.interp(before + left / members, sums, integrals.positions)
-            return np.where(left < wanted, reached, to)
+        def share(wanted: np.ndarray, capacity: Numbers) -> np.ndarray:
+            """Of what each cohort wants, the share that the cohorts before it leave."""
+            wanted = members * wanted + _TINY
+            return ((capacity - wanted.cumsum(axis=1)) / wanted + 1).clip(0, 1)
 
-        path = [np.tile(starts, (len(caches), 1))]
+        at = np.tile(starts, (len(caches), 1))
+        running = share(self._held(at) + self._alive(at) * headroom, room)
+        path, shares = [at], [running]
         for _ in range(const.DECODE_PHASES):
-            to = np.minimum(path[-1] + span, ends)
-            to = advance(path[-1], integrals.steps, max_running, to)
-            path.append(advance(path[-1], integrals.held, room, to))
-        return self._along(np.stack(path, axis=1), span, room)
+            to, before = np.minimum(at + span, ends), self._at(integrals.steps, at)
+            steps = self._at(integrals.steps, to) - before
+            held = self._at(integrals.held, to) - self._at(integrals.held, at)
+            # What runs goes on while it has room. What waits needs headroom too.
+            admitted = share(held + steps * np.minimum(headroom, ends - at), room * span)
+            running = np.maximum(admitted, np.minimum(running, share(held, room * span)))
+            running = np.minimum(running, share(steps, max_running * span))
+            reached = np.interp(before + running * steps, integrals.steps, integrals.positions)
+            path.append(at := np.where(running < 1, reached, to))
+            shares.append(running)
+        return self._along(np.stack(path, axis=1), np.stack(shares, axis=1), span)
 
-    def _along(self, path: np.ndarray, span: np.ndarray, room: np.ndarray) -> Phases:
-        """From the cohorts' positions, [cache sizes, phases + 1, cohorts]."""
-        (members, _, ends), before, after = self._cohorts, path[:, :-1], path[:, 1:]
-        steps, generated, held = (np.diff(self._at(s, path), axis=1) for s in self._integrals[1:])
-        tokens, moved = np.maximum(steps @ members, _TINY), after - before
-        waits = after < np.minimum(before + span[..., None], ends) - _TINY
-        left = self._alive(path) * (path < ends)
+    def _along(self, path: np.ndarray, shares: np.ndarray, span: np.ndarray) -> Phases:
+        """From the cohorts' positions and running shares, [cache sizes, phases + 1, cohorts]."""
+        integrals, cohorts = self._integrals, self._cohorts
+        before, moved = path[:, :-1], np.diff(path, axis=1)
+        steps, generated = (
+            np.diff(self._at(sums, path), axis=1) for sums in (integrals.steps, integrals.generated)
+        )
+        tokens = np.maximum(steps @ cohorts.members, _TINY)
+        left = self._alive(path) * (path < cohorts.ends)
+        waits = ((shares < 1) & (left > 0)).any(axis=2)
         alive = np.where(moved > _TINY, steps / np.maximum(moved, _TINY), left[:, :-1])
-        # The chance that a cohort is the first that has any sequence left.
-        none = np.cumprod((1 - alive).clip(0) ** members, axis=2)
-        first = -np.diff(none, axis=2, prepend=1)
+        # The chance that no sequence is left in a cohort, nor in any before it.
+        none = np.cumprod((1 - alive).clip(0) ** cohorts.members, axis=2)
         busy = np.maximum(1 - none[..., -1], _TINY)
-        count = np.minimum(tokens, busy * np.where(waits.any(axis=2), span, moved.max(axis=2)))
-        count = np.maximum(count, _TINY)
-        full = held @ members > (1 - _TINY) * room * span
-        ending = -np.diff(left, axis=1) @ members
-        queued = waits.any(axis=2) | np.roll(waits.any(axis=2), 1, axis=1)
+        count = (busy * np.where(waits[:, 1:], span, moved.max(axis=2))).clip(_TINY, tokens)
+        evicted = (-np.diff(shares, axis=1)).clip(0) * left[:, :-1]
+        ending = -np.diff(left, axis=1) @ cohorts.members
         return Phases(
             steps=count,
             sequences=tokens / count,
-            generated=generated @ members / tokens,
-            longest=(first * (before + after) / 2).sum(axis=2) / busy,
-            preempted=const.PREEMPTED_SHARE * full * tokens,
-            admissions=queued * np.minimum(ending, count / self.sizes.round_steps),
+            generated=generated @ cohorts.members / tokens,
+            longest=(-np.diff(none, axis=2, prepend=1) * (before + moved / 2)).sum(axis=2) / busy,
+            preempted=evicted * (before + self.prompts.mean / self.per_row) @ cohorts.members,
+            admissions=waits[:, :-1] * np.minimum(ending, count / self.sizes.round_steps),
         )
-
-    def _usable(self, caches: np.ndarray) -> np.ndarray:
-        """The cache in which an average replica waits as long as the fullest does in `caches`."""
-        each = self._between(self._integrals.held) / self._between(self._integrals.steps)
-        return np.maximum(caches - const.IDLE_SEQUENCES * each, caches / 2) / self._skew
 
     @cached_property
     def _skew(self) -> float:
+        """The fullest replica's use of the cache, over an average one's."""
         return float(self.spread[..., 2].max(axis=1).mean())
 
     @cached_property
@@ -187,13 +204,15 @@ class Round:
         return min(self.slice_tokens, self._lengths[-1])
 
     @cached_property
-    def _cohorts(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each one's samples, and its first and last position. The last, which wait, are small."""
+    def _cohorts(self) -> _Cohorts:
+        """The last ones, which wait the longest, are small."""
         each = -(-const.COHORTS // len(self.starts))
         members = np.tile(np.full(each, self.count / each), len(self.starts))
         members[-each:] = -self.count * np.diff(np.linspace(1, 0, each + 1) ** 2)
-        starts = self.starts.repeat(each).astype(float)
-        return members, starts, np.minimum(starts + self.slice_tokens, self._lengths[-1])
+        starts = self.starts.repeat(each)
+        limits = np.minimum(starts + self.slice_tokens, self.responses.max)
+        headroom = [headroom_tokens(limit, self.sizes.round_steps) for limit in limits.tolist()]
+        return _Cohorts(members, starts, np.minimum(limits, self._lengths[-1]), np.array(headroom))
 
     @cached_property
     def _integrals(self) -> _Integrals:
@@ -206,10 +225,6 @@ class Round:
 
     def _at(self, sums: np.ndarray, positions: Numbers) -> Numbers:
         return np.interp(positions, self._integrals.positions, sums)
-
-    def _between(self, sums: np.ndarray) -> float:
-        """A replica's total. The slices of a round add up to one step's whole answers."""
-        return self.count * float(sums[-1])
 
     def _alive(self, positions: Numbers) -> Numbers:
         """The share of answers that go on past these positions."""
@@ -225,15 +240,12 @@ class Round:
         return alive * (positions + spare) + self._rows(alive) * self.prompts.mean
 
 
-_TINY = 1e-6
-
-
 @lru_cache(maxsize=1024)
-def shared(round_: Round) -> Round:
+def shared(round_: ReplicaRound) -> ReplicaRound:
     """An equal round that has kept its results, as all layouts of one dp have the same."""
     return round_
 
 
 @lru_cache(maxsize=1024)
-def phases(round_: Round, caches: tuple[float, ...], max_running: int) -> Phases:
+def phases(round_: ReplicaRound, caches: tuple[float, ...], max_running: int) -> Phases:
     return round_.phases(np.array(caches), max_running)
