@@ -119,6 +119,7 @@ TOP_K_BYTES, TOP_P_BYTES = 9, 46  # For each logit, in the sampler's twin.
 TOP_P_BIN_BYTES = 24  # For each bin of a sequence: two int64 histograms, and a running sum.
 INDEX_BYTES = 64  # For each token: its id, position and attention's indices.
 GATHER_INDEX_BYTES, BLOCK_TABLE_BYTES = 8, 4  # For a gathered key; for a sequence's KV block.
+CACHED_KEY_COPIES = 3  # Of a cached key that a chunk of prefill reads: gathered, joined, padded.
 MASK_BUILDING_BYTES = 16  # For each key, while the paged attention twin builds its mask.
 SPLIT_BYTES = 4.2  # For each query element and split of paged attention: fp32 partial sums.
 LONG_ANSWER_COPIES = 6  # Of a token's hidden state, for an answer longer than a chunk of logits.
@@ -130,7 +131,7 @@ TRACED_MARGIN = 1.02  # A micro-batch that is a little worse than those that wer
 CLOSED_FORM_MARGIN = 1.05  # So that the plan that ranks first seldom fails its exact price.
 
 # Choices of the estimator itself.
-DECODE_PHASES, COHORTS = 24, 12  # A round of generation is cut so: in time, and by its sequences.
+DECODE_PHASES, COHORTS = 32, 24  # A round of generation is cut so: in time, and by its sequences.
 DRAWN_ANSWERS, DRAWN_ROUNDS = 65536, (4, 512)  # To find the slowest replica: in all; min and max.
 CACHE_MARGIN_STDS = 3  # Room in a KV cache beyond the prompts' mean demand, in standard deviations.
 EFFICIENT_PREFILL_TOKENS = 4096  # A chunk of this size is on offer, however short the prompts are.

@@ -4,7 +4,6 @@ Time is that of a steady round. Memory is that of the first, which catches up on
 and so also covers evaluation.
 """
 
-from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
@@ -19,7 +18,7 @@ from search.estimate.lengths import Lengths
 from search.estimate.options import Options, Pinned, choices
 from search.estimate.scheduling import ReplicaRound
 from search.estimate.stages import StageCosts, StageTimes
-from search.plan.sizes import blocks_needed
+from search.plan.sizes import MAX_ATTENTION_PADDING, MAX_MASK_PAIRS, blocks_needed, headroom_tokens
 
 _NO_RESPONSES = Lengths.fixed(0)
 # The sizes of KV cache on offer, over the most that it is expected to hold.
@@ -33,9 +32,11 @@ def generation_options(stages: StageCosts, samples: SampleStats, pinned: Pinned)
     caches, blocks, room = _caches(stages, own, round_, pinned)
     max_running = min(max_running, own.count * (stages.problem.graph.staleness.max_age + 1))
     phases = scheduling.phases(round_, tuple(room.tolist()), max_running)
-    # A sequence starts with one block of its own.
-    least = blocks_needed(own.prompts.min, 1, sizes.block_size)[0] / own.per_row + 1
-    decoding = decode(stages, own, round_, phases, np.clip(blocks // least, 1, max_running))
+    # Each sequence that runs was admitted with its headroom.
+    headroom = headroom_tokens(round_.slice_tokens, sizes.round_steps)
+    least = (own.prompts.min - 1) / own.per_row + min(headroom, round_.slice_tokens)
+    running = np.clip(blocks * sizes.block_size // least, 1, max_running)
+    decoding = decode(stages, own, round_, phases, running)
 
     limits = _prefill_limits(stages, round_, pinned)
     cache = np.repeat(np.arange(len(caches)), len(limits))
@@ -61,7 +62,7 @@ def generation_options(stages: StageCosts, samples: SampleStats, pinned: Pinned)
     clearing = fullest / stages.profile.rates.memory + stages.problem.mapping_seconds(fullest)
     seconds = prefill + clearing + decoding.seconds[cache]
     pool = None if decoding.pool is None else decoding.pool[cache]
-    prefilling = _prefill_bytes(stages, own, np.minimum(limits, slots), np.isfinite(room[cache]))
+    prefilling = _prefill_bytes(stages, own, limits, room[cache])
     prefilling = prefilling[:, None] + (0 if pool is None else pool)
     return Options(
         micro_batch_tokens=limits,
@@ -178,12 +179,21 @@ def chunk_times(
 
 
 def _prefill_bytes(
-    stages: StageCosts, own: SampleStats, limits: np.ndarray, preempts: np.ndarray
+    stages: StageCosts, own: SampleStats, limits: np.ndarray, room: np.ndarray
 ) -> np.ndarray:
-    rows = int(np.ceil(own.rows(own.count)))
-    batches = replace(own, count=rows, per_row=1, responses=_NO_RESPONSES).micro_batches(limits)
-    resumes = preempts | bool(stages.problem.graph.staleness.max_age)
-    tokens = np.where(resumes, np.maximum(limits, batches.max_tokens), batches.max_tokens)
-    batches = replace(batches, max_tokens=tokens)
-    size = tokens * (stages.costs.forward_bytes + stages.token_bytes)
-    return size + stages.context_bytes(batches) + stages.attention_bytes(batches)
+    """For the largest chunk. Answers are prefilled only with slices, or where `room` runs out."""
+    prompts = np.ceil(own.rows(own.count)) * own.prompts.max
+    prompts *= stages.problem.graph.staleness.max_age + 1
+    resumes = np.isfinite(room) | (stages.problem.graph.staleness.slices > 1)
+    longest = own.prompts.max + resumes * own.responses.max
+    tokens = np.minimum(limits, np.where(resumes, room, prompts))
+    cached = np.where(resumes, longest + limits, (prompts > limits) * longest)
+    size = tokens * (stages.costs.forward_bytes + stages.token_bytes + const.INDEX_BYTES)
+    size += tokens * 2 * stages.widths.head_dim * stages.element_bytes  # Rotary tables.
+    size += cached * (const.CACHED_KEY_COPIES * stages.cached_bytes + const.INDEX_BYTES)
+    if stages.profile.is_fused("attention"):
+        return size
+    if stages.profile.device == "cuda":  # Keys are repeated for each query head.
+        size += (cached + tokens) * stages.cached_bytes * stages.widths.queries / stages.widths.keys
+    pairs = np.minimum(tokens * longest * MAX_ATTENTION_PADDING, MAX_MASK_PAIRS)
+    return size + (cached > 0) * pairs * 2 * (stages.element_bytes + 1)

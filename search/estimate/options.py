@@ -33,7 +33,10 @@ class Options:
     def worthwhile(self) -> "Options":
         """The fastest first, and then each that needs less memory than all before it."""
         peak = self.work.max(axis=1)
-        order = np.lexsort((peak, np.floor(np.log(self.seconds / self.seconds.min()) / _A_TIE)))
+        ties = np.floor(np.log(self.seconds / self.seconds.min()) / _A_TIE)
+        # Of the fastest, the largest KV cache comes first: answers may be longer than expected.
+        cache = np.where(ties, 0, np.where(self.cache_tokens, self.cache_tokens, inf))
+        order = np.lexsort((peak, -cache, ties))
         least = np.minimum.accumulate(peak[order])
         kept = order[np.concatenate([[True], least[1:] < least[:-1]])]
         arrays = {name: getattr(self, name) for name in _FIELDS}

@@ -96,10 +96,12 @@ class ReplicaRound:
 
     @cached_property
     def peak_tokens(self) -> float:
-        """The most that the fullest replica's KV cache holds, as a rule, if nothing waits."""
+        """The KV cache in which, as a rule, no sequence of any replica waits."""
         steps = np.linspace(0, self._depth, const.DECODE_PHASES + 1).clip(0, self._depth - 0.5)
-        held = self._held(self.starts + steps[:, None]).sum(axis=1)
-        return self.count * float(held.max()) * self._skew
+        held = self.count * self._held(self.starts + steps[:, None]).sum(axis=1)
+        members, starts, _, headroom = self._cohorts
+        admitted = held[0] + members @ (self._alive(starts) * headroom)
+        return float(max(held.max(), admitted)) * self._skew
 
     @cached_property
     def mean_depth(self) -> float:
