@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from search.estimate.lengths import Lengths, rebuilt_lengths
 from search.estimate.prediction import complete_plan
 from search.estimate.problem import Calibration, Problem
 from search.estimate.scoring import busy_workers
@@ -20,11 +21,26 @@ _LARGEST_FACTOR = 4.0
 _HALF_TRUSTED_SECONDS = 5.0
 
 
+def observed_lengths(problem: Problem, steps: Sequence[dict[str, Any]]) -> Calibration:
+    """The response lengths of all these lines of metrics.jsonl together, and nothing else."""
+    if not (steps := [step for step in steps if step.get("response_length_deciles")]):
+        return Calibration()
+    count = max(problem.samples(call).count for call in problem.graph.calls.values())
+    deciles = np.array([step["response_length_deciles"] for step in steps])
+    means = [step["response_length"] for step in steps]
+    pooled = [rebuilt_lengths(*each, count) for each in zip(deciles, means, strict=True)]
+    return Calibration(
+        response_deciles=tuple(deciles.mean(axis=0).tolist()),
+        response_quantiles=tuple(Lengths.of(np.concatenate(pooled).round()).quantiles.tolist()),
+    )
+
+
 def calibrate(problem: Problem, plan: Plan, steps: Sequence[dict[str, Any]]) -> Calibration:
     """Response lengths and each call's time factor, from lines of metrics.jsonl under `plan`."""
-    deciles = [each for step in steps if (each := step.get("response_length_deciles"))]
-    mean = tuple(np.mean(deciles, axis=0).tolist()) if deciles else ()
-    problem = replace(problem, calibration=Calibration(response_deciles=mean))
+    problem = replace(problem, calibration=observed_lengths(problem, steps))
+    if problem.graph.staleness.max_age:
+        # A step with no stale token began the run anew, and its round caught up on all later ones.
+        steps = [step for step in steps if step.get("staleness") != 0]
     # Priced with the lengths that occurred, so that the factors hold only what else was wrong.
     priced = exactly(price(problem, plan))
     expected = complete_plan(priced.estimator, priced.estimate).predicted.seconds

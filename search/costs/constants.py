@@ -124,6 +124,8 @@ MASK_BUILDING_BYTES = 16  # For each key, while the paged attention twin builds 
 SPLIT_BYTES = 4.2  # For each query element and split of paged attention: fp32 partial sums.
 LONG_ANSWER_COPIES = 6  # Of a token's hidden state, for an answer longer than a chunk of logits.
 LOSS_BYTES = 64  # For each response token: its target, the loss's inputs, and its results.
+STORED_TOKEN_BYTES = 8  # On the host and on disk: a sampled token and its log-prob.
+ENGINE_TOKEN_BYTES = 80  # The same in the engine's lists, as Python's objects.
 
 # Margins on working memory, for what is not counted. benchmarks.planner_accuracy checks them.
 SMALL_BYTES = 32e3  # Added to all.

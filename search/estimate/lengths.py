@@ -70,6 +70,20 @@ class Lengths:
         return 1 - np.searchsorted(self.quantiles, tokens, side="right") / len(LEVELS)
 
 
+def rebuilt_lengths(deciles: Sequence[float], mean: float, count: int) -> np.ndarray:
+    """A step's `count` lengths, from their deciles and their mean.
+
+    A long tail lies wholly in the last tenth. The curve there is bent until the mean is right.
+    """
+    levels, points = np.linspace(0, 10, count), np.maximum(1, deciles)
+    lengths = np.exp(np.interp(levels, np.arange(11), np.log(points)))
+    powers, last = 2 ** np.linspace(-4, 6, 201), levels > 9
+    tails = points[9] * (points[10] / points[9]) ** (levels[last] - 9) ** powers[:, None]
+    means = (lengths[~last].sum() + tails.sum(axis=1)) / count
+    lengths[last] = tails[np.abs(means - mean).argmin()]
+    return lengths
+
+
 @lru_cache(maxsize=4096)
 def _longest_of(lengths: Lengths, count: int) -> float:
     chances = np.diff(np.linspace(0, 1, len(LEVELS) + 1) ** count)

@@ -1,5 +1,6 @@
 """Turns an estimate into a whole plan with its prediction, and says where the memory goes."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,6 +9,9 @@ from search.costs import constants as const
 from search.costs.shard_sizes import parameters
 from search.estimate.estimator import Estimate, Estimator
 from search.estimate.problem import GB
+from search.estimate.resident_memory import span
+from search.plan.graph import Call, Kind
+from search.plan.placement import Layout
 from search.plan.plan import Plan, Prediction
 
 
@@ -89,13 +93,25 @@ def _predict(estimator: Estimator, estimate: Estimate) -> Prediction:
 
 
 def _saved_bytes(estimator: Estimator, estimate: Estimate) -> np.ndarray:
-    """By device: its share of the fp32 weights and moments."""
+    """By device: its share of the fp32 weights and moments, and of the begun answers."""
     problem, saved = estimator.problem, np.zeros(estimator.problem.devices)
     for model in estimator.graph.updated:
         held = estimator.resident.weights(model, estimate.candidate.layouts[estimator.home[model]])
         each = 12 if model in estimator.graph.trained else 4
         saved += each * parameters(problem.specs[model]) * held / held.sum()
+    # The begun answers, as many as expected, by the devices that sampled them.
+    for call, layout in _generating(estimator, estimate):
+        samples = problem.samples(call)
+        limits = estimator.graph.staleness.limits(samples.responses.max)[1:]
+        tokens = sum(np.minimum(samples.responses.quantiles, each).mean() for each in limits)
+        saved[span(layout)] += const.STORED_TOKEN_BYTES * samples.count * tokens / layout.size
     return saved
+
+
+def _generating(estimator: Estimator, estimate: Estimate) -> Iterator[tuple[Call, Layout]]:
+    for name, layout in zip(estimator.graph.placed, estimate.candidate.layouts, strict=True):
+        if (call := estimator.graph.calls[name]).kind is Kind.GENERATE:
+            yield call, layout
 
 
 def _save_seconds(estimator: Estimator, estimate: Estimate) -> float:
@@ -117,5 +133,13 @@ def _host_memory_gb(estimator: Estimator, estimate: Estimate) -> float:
         for call in graph.calls.values()
         if call.writes
     )
+    begun = 0
+    for call, layout in _generating(estimator, estimate):
+        own = problem.samples(call).part(layout.dp)
+        limits = graph.staleness.limits(own.responses.max)
+        # Each rank has its replica's round in the engine. Begun answers are also stored, and are
+        # copied to be sent or saved.
+        held[span(layout)] += const.ENGINE_TOKEN_BYTES * own.count * sum(limits)
+        begun += 2 * const.STORED_TOKEN_BYTES * problem.samples(call).count * sum(limits[1:])
     by_node = held.reshape(-1, problem.devices_per_node).sum(axis=1)
-    return float(by_node.max() + 4 * samples) / GB
+    return float(by_node.max() + 4 * samples + begun) / GB

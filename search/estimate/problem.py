@@ -15,6 +15,7 @@ from search.estimate.lengths import Lengths
 from search.plan.graph import RESPONSES_PER_ROW, Call, Graph, Kind
 from search.plan.model.spec import ModelSpec
 from search.plan.sizes import SIZES, Sizes
+from search.plan.workload import LEVELS
 
 GB = 1e9
 # A run that has more samples than this is priced by the whole data set.
@@ -36,6 +37,8 @@ class Calibration:
     """What an earlier run of the same job showed."""
 
     response_deciles: tuple[float, ...] = ()
+    # At `LEVELS`, as deciles hide a long tail. Older files have none.
+    response_quantiles: tuple[float, ...] = ()
     # Measured over estimated time, by call.
     factors: dict[str, float] = field(default_factory=dict)
     # By call on the host.
@@ -100,6 +103,8 @@ class Problem:
             return Lengths.fixed(generation.max_new_tokens)
         if given:
             return given.within(min(shortest, given.min), longest)
+        if len(quantiles := self.calibration.response_quantiles) == len(LEVELS):
+            return Lengths.of(np.array(quantiles)).within(shortest, longest)
         if self.calibration.response_deciles:
             return Lengths.through(self.calibration.response_deciles).within(shortest, longest)
         return Lengths.fixed(longest).within(shortest, longest)

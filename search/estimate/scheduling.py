@@ -89,9 +89,9 @@ class ReplicaRound:
         tokens = self._rows(alive) * max(1, prompts.mean - 1) + alive * self.starts
         pairs = self._rows(alive) * prompts.mean_square
         pairs += alive * self.starts * (2 * prompts.mean + self.starts)
-        sequences = np.where(self.starts > 0, alive, self._rows(alive))
+        sequences = float(np.where(self.starts > 0, alive, self._rows(alive)).sum())
         return Prefills(
-            self.count * np.sum(sequences), self.count * tokens.sum(), pairs.sum() / tokens.sum()
+            self.count * sequences, self.count * tokens.sum(), pairs.sum() / tokens.sum()
         )
 
     @cached_property
