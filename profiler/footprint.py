@@ -18,7 +18,7 @@ from conf.sections import Train
 from profiler.meta import MetaAllocator, MetaNetwork, as_on, meta_device
 from runtime.algorithms.batch import Batch, Mean, Output
 from runtime.distributed.mesh import Mesh
-from runtime.generation.chunks import Span
+from runtime.generation.chunks import PrefillSpan
 from runtime.generation.cuda_graphs import CudaGraphs
 from runtime.generation.model_runner import ModelRunner
 from runtime.generation.sequence import Sequence
@@ -112,9 +112,9 @@ def _prefill(config: Config, stage: Stage, probe: Probe) -> Callable[[], object]
     )
     graphs = CudaGraphs(stage.mesh)
     runner = ModelRunner(stage, params, graphs, num_blocks=blocks, max_context=context)
-    starts = [cached] + [0] * (len(probe.batch) - 1)
-    ends = [start + row.prompt for start, row in zip(starts, probe.batch, strict=True)]
-    runner.prefill([Span(sequence(end), n, end) for n, end in zip(starts, ends, strict=True)])
+    first, *others = (row.prompt for row in probe.batch)
+    spans = [(cached, cached + first), *((0, tokens) for tokens in others)]
+    runner.prefill([PrefillSpan(sequence(stop), start, stop) for start, stop in spans])
     runner.kv_cache.copy_blocks([(0, 0)] * (count - -(-count // probe.call.samples_per_row)))
     # One sequence stands for all: the host's work on their tables is not traced.
     longest = [sequence(context)]

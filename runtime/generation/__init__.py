@@ -1,1 +1,1 @@
-"""Rollouts: continuous batching over a paged KV cache. Start at `engine.generate`."""
+"""Rollouts: continuous batching over a paged KV cache. Start at `engine.Engine`."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from runtime.generation.sequence import Sequence
 
 
-class Span(NamedTuple):
+class PrefillSpan(NamedTuple):
     """A sequence's positions from `start` to `stop`. They attend to the cache before `start`."""
 
     sequence: Sequence
@@ -14,14 +14,14 @@ class Span(NamedTuple):
     stop: int
 
 
-def chunks(spans: list[Span], max_tokens: int) -> Iterator[list[Span]]:
+def chunks(spans: list[PrefillSpan], max_tokens: int) -> Iterator[list[PrefillSpan]]:
     """Micro-batches of even size and at most `max_tokens`, in order: a span may read earlier ones.
 
     Attention gathers each span's cached keys. Beyond those of its first span, a micro-batch
     gathers at most `max_tokens`, which bounds its memory.
     """
     left = sum(each.stop - each.start for each in spans)
-    chunk: list[Span] = []
+    chunk: list[PrefillSpan] = []
     room = gathered = 0
     for sequence, start, stop in spans:
         while start < stop:
@@ -33,7 +33,7 @@ def chunks(spans: list[Span], max_tokens: int) -> Iterator[list[Span]]:
             else:
                 room, gathered = -(-left // -(-left // max_tokens)), 0
             count = min(room, stop - start)
-            chunk.append(Span(sequence, start, start + count))
+            chunk.append(PrefillSpan(sequence, start, start + count))
             start, room, left = start + count, room - count, left - count
     if chunk:
         yield chunk

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from runtime.generation.chunks import Span
+from runtime.generation.chunks import PrefillSpan
 from runtime.kernels.rope import CacheWrite
 from runtime.model.pack import Pack
 from runtime.model.stage import Stage
@@ -34,7 +34,7 @@ class KVCache:
             for layer in self._by_layer:
                 layer.index_copy_(1, targets, layer.index_select(1, sources))
 
-    def prefill_context(self, spans: list[Span], pack: Pack) -> Context:
+    def prefill_context(self, spans: list[PrefillSpan], pack: Pack) -> Context:
         """For the spans' pack. Attention gets its keys, and behind them each span's cached ones."""
         device, size = self._stage.device, self.block_size
         new, cached = [], []

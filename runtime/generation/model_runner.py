@@ -8,7 +8,7 @@ from torch import Tensor
 
 from runtime.distributed.group import Transfer
 from runtime.generation.block_tables import BlockTables
-from runtime.generation.chunks import Span
+from runtime.generation.chunks import PrefillSpan
 from runtime.generation.cuda_graphs import CudaGraphs
 from runtime.generation.sequence import Sequence
 from runtime.kernels.attention import Segment
@@ -69,7 +69,7 @@ class ModelRunner:
         rows = min(num_blocks, sizes.max_num_seqs * stage.mesh.layout.pp)
         self.block_tables = BlockTables(stage.device, rows, width)
 
-    def prefill(self, chunk: list[Span]) -> None:
+    def prefill(self, chunk: list[PrefillSpan]) -> None:
         """Writes one packed micro-batch to the KV cache. It samples nothing."""
         stage, pack = self._stage, _pack(chunk)
         context = self.kv_cache.prefill_context(chunk, pack)
@@ -167,7 +167,7 @@ class ModelRunner:
         return sample(head.logits(hidden), seeds, num_generated, self._params, head.vocab, head.tp)
 
 
-def _pack(spans: list[Span]) -> Pack:
+def _pack(spans: list[PrefillSpan]) -> Pack:
     """A span's prefix is its cached keys, which lie behind the pack's own tokens."""
     own = np.cumsum([0, *(each.stop - each.start for each in spans)]).tolist()
     cached = np.cumsum([own[-1], *(each.start for each in spans)]).tolist()

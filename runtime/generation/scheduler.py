@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from runtime.generation.block_manager import BlockManager
-from runtime.generation.chunks import Span
+from runtime.generation.chunks import PrefillSpan
 from runtime.generation.sequence import Sequence
 from runtime.generation.stop_strings import StopStrings
 from runtime.kernels.sampling_params import SamplingParams
@@ -12,14 +12,14 @@ from search.plan.sizes import Sizes, headroom_tokens
 
 
 @dataclass(kw_only=True)
-class Round:
+class SchedulerOutput:
     """What runs next: the prefills in their order, then the copies, then `steps` of decoding."""
 
     sequences: list[Sequence]
     steps: int
     # The last of `sequences`, whose block tables are new.
     admitted: list[Sequence] = field(default_factory=list)
-    prefills: list[Span] = field(default_factory=list)
+    prefills: list[PrefillSpan] = field(default_factory=list)
     # Blocks, (from, to).
     copies: list[tuple[int, int]] = field(default_factory=list)
 
@@ -56,10 +56,10 @@ class Scheduler:
         sequence.finished = False
         self.waiting.append(sequence)
 
-    def schedule(self) -> Round:
+    def schedule(self) -> SchedulerOutput:
         """Gives each running sequence the blocks for one round, and admits those that fit."""
         self._grow()
-        found = Round(sequences=self.running, steps=0)
+        found = SchedulerOutput(sequences=self.running, steps=0)
         self._admit(found)
         found.steps = min(self._round_steps, max(each.remaining for each in self.running))
         return found
@@ -87,7 +87,7 @@ class Scheduler:
             if count:
                 blocks.allocate(each, steps)
 
-    def _admit(self, into: Round) -> None:
+    def _admit(self, into: SchedulerOutput) -> None:
         blocks, running = self._blocks, self.running
         if not self.waiting or len(running) == self._max_num_seqs:
             return
@@ -109,7 +109,7 @@ class Scheduler:
             if sibling and not sequence.tokens:  # It lacks only the prompt's partial last block.
                 into.copies.append((sibling.block_table[shared], sequence.block_table[shared]))
             else:
-                into.prefills.append(Span(sequence, cached, sequence.num_prefilled))
+                into.prefills.append(PrefillSpan(sequence, cached, sequence.num_prefilled))
 
     def _wanted(self, sequence: Sequence) -> int:
         """The free blocks that admission leaves for it."""

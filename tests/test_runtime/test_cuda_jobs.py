@@ -1,7 +1,9 @@
 """Whole jobs on the CUDA device's code, over a fake driver and gloo."""
 
 import os
+import time
 from threading import Event
+from unittest import mock
 
 import pytest
 
@@ -19,13 +21,15 @@ ON_CUDA = {"cluster.device": "cuda", "runtime.dtype": "float32", "runtime.kernel
 def serve_on_fake_cuda(mpi, path, cache):
     """The driver's log, with a mark for each generate call."""
     from runtime import main
-    from runtime.worker import model_calls
+    from runtime.worker import generate_calls
     from tests.support.fake_cuda import install_fake
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "environ", {**os.environ, "XDG_CACHE_HOME": cache})
-        log, generate = install_fake(patch).log, model_calls.generate
-        patch.setattr(model_calls, "generate", lambda *a: log.append(("call",)) or generate(*a))
+        log, generate = install_fake(patch).log, generate_calls.generate
+        patch.setattr(
+            generate_calls, "generate", lambda *a, **k: log.append(("call",)) or generate(*a, **k)
+        )
         main.serve(RunFolder(path), mpi, Event())
     return [name for name, *_ in log if name in ("call", "capture", "reset")]
 
@@ -39,6 +43,38 @@ def test_a_run_that_reallocates_and_offloads_captures_only_in_its_first_step(ran
     ours, theirs = Finished(folder), train(ranks, tmp_path / "cpu", keys)
     assert ours.samples == theirs.samples
     assert difference(ours.saved("critic"), theirs.saved("critic")) < 1e-4
+
+
+def test_graphs_stay_valid_while_the_next_weights_arrive_in_a_second_copy(ranks, tmp_path):
+    keys = {"algorithm": "grpo", "train.steps": 4, "train.batch_size": 2, "train.lr": 0.01}
+    keys |= {"generation.max_new_tokens": 6, "generation.lag": 1, "runtime.poison": True}
+    plan = {"actor_gen": at(1, prefetch=1, cache_tokens=64)}
+    folder, devices = prepare(tmp_path / "cuda", keys | ON_CUDA, plan)
+    cache = os.environ["XDG_CACHE_HOME"]
+    _, log = ranks.run(devices, serve_with_slow_rounds, folder.path, cache)
+    assert log.count("second copy") >= 1
+    calls = [n for n, name in enumerate(log) if name == "call"]
+    assert len(calls) >= 4 and "capture" not in log[calls[1] :]
+    ours, theirs = Finished(folder), train(ranks, tmp_path / "cpu", keys)
+    assert ours.samples == theirs.samples
+    assert difference(ours.saved("actor"), theirs.saved("actor")) < 1e-3
+
+
+def serve_with_slow_rounds(mpi, path, cache):
+    """A round's weights are freed only once the next have arrived, if those come within 1 s."""
+    from runtime.worker.model_registry import ModelRegistry
+
+    free, doubled = ModelRegistry.free_copy, []
+
+    def free_late(models, *copy):
+        deadline = time.monotonic() + 1
+        while not models._next_copies and time.monotonic() < deadline:
+            time.sleep(0.01)
+        doubled.extend(["second copy"] * len(models._next_copies))
+        free(models, *copy)
+
+    with mock.patch.object(ModelRegistry, "free_copy", free_late):
+        return serve_on_fake_cuda(mpi, path, cache) + doubled
 
 
 def profile_on_fake_cuda(mpi, request):
