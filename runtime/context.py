@@ -14,6 +14,7 @@ from search.plan.graph_config import build_graph
 from search.plan.model.reading import read_spec
 from search.plan.model.spec import ModelSpec
 from search.plan.plan import Plan, check_plan, fit_plan, load_plan
+from search.plan.sample_cost import SampleCost
 from search.plan.schedule import Action, compile_schedule
 
 
@@ -49,6 +50,14 @@ class RunContext:
     @cached_property
     def eval_schedule(self) -> tuple[Action, ...]:
         return compile_schedule(self.graph, self.plan, only=self.graph.evaluated)
+
+    @cached_property
+    def sample_costs(self) -> dict[str, SampleCost]:
+        calls = self.graph.calls
+        return {
+            name: SampleCost.of(calls[name], self.specs[calls[name].model or ""], placement)
+            for name, placement in self.plan.calls.items()
+        }
 
     @cached_property
     def rows(self) -> Rows:

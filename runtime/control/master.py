@@ -51,6 +51,7 @@ class Master:
             run.graph,
             devices=config.cluster.devices,
             minibatches=config.train.minibatches,
+            costs=run.sample_costs,
             scorers=Scorers.of(config),
         )
         # Set by the event loop on a signal or a stop request.

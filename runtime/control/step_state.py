@@ -1,7 +1,7 @@
 """One pass of a schedule over a batch of rows, as the master knows it: metadata only."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -15,6 +15,7 @@ from runtime.transport.requests import Advance, Reply, Request
 from search.plan.batching import divide
 from search.plan.graph import RESPONSE, Call, Graph, Kind
 from search.plan.placement import Layout
+from search.plan.sample_cost import SampleCost
 from search.plan.schedule import Action, Verb
 from search.plan.scorers import Scorers
 
@@ -50,11 +51,12 @@ class StepState:
         devices: int,
         minibatches: int,
         scorers: Scorers,
+        costs: Mapping[str, SampleCost],
     ) -> None:
         self._graph, self._data, self._rows = graph, data, np.array(rows)
         self.step, self._steps_done, self._rollouts = step, steps_done, rollouts
         self._minibatches = minibatches if step > 0 else 1
-        self._scorers = scorers
+        self._scorers, self._costs = scorers, costs
         self.tasks: dict[Task, Action] = {}
         self.metrics = metrics
         self.logged_samples: list[dict[str, Any]] = []
@@ -173,15 +175,15 @@ class StepState:
             self._lengths |= {key: lengths for key, made in call.writes.items() if made == "tokens"}
 
     def _split(self, call: Call, dp: int) -> DpSplit:
-        """Balances the call's samples over its replicas by their tokens."""
+        """Balances the call's samples over its replicas by their cost."""
         each, parts = call.samples_per_row, self._minibatches if call.kind is Kind.TRAIN else 1
-        whole = self._graph.keeps_rows_whole(call)
-        key = (call.response, call.uses_prompt, whole, parts, dp)
+        whole, cost = self._graph.keeps_rows_whole(call), self._costs.get(call.name)
+        key = (call.response, call.uses_prompt, whole, parts, dp, cost)
         if key not in self._splits:
             responses = self._response_lengths(call.response)
             prompts = self._data.prompt_lengths[self._rows] * call.uses_prompt
             places = divide(
-                prompts, responses, each, whole_rows=whole, minibatch_count=parts, dp=dp
+                prompts, responses, each, whole_rows=whole, minibatch_count=parts, dp=dp, cost=cost
             )
             self._splits[key] = DpSplit(places, self._rows, dp=dp, minibatch_count=parts)
         return self._splits[key]

@@ -161,7 +161,7 @@ class Worker:
             f"{name} ran out of memory on device {self._rank}. It {predicted}had reached "
             f"{self._device.take_peak_bytes() / 1e9:.3g} GB. To widen the margin, launch again "
             "with a lower cluster.device_memory_gb; in a plan file, lower the call's "
-            "micro_batch_tokens or cache_tokens, or set recompute."
+            "micro_batch_tokens, recompute_above or cache_tokens, or set recompute."
         )
 
 

@@ -145,7 +145,6 @@ IDLE_SEQUENCES = 0.5  # The room in a full cache that the next sequence is too l
 # Chosen to match replays of the real batching on log-normal lengths (test_closed_forms.py). They
 # only rank plans.
 LONGEST_STDS = 0.55  # The longest of n samples is this many stds times log2(n) over their mean.
-STALLING_SHARE = 0.25  # Of the long micro-batches: most run side by side, and stall no pipeline.
 IMBALANCE = 0.25  # Samples by which the fullest dp replica is over the mean.
 
 # Chosen to match runs on CPU ranks. No fit is recorded.

@@ -63,15 +63,16 @@ class MicroBatches:
             sizes = np.minimum(sizes, np.maximum(self.limit[:, None], rows))
         return (sizes.cumsum(axis=1) / largest)[:, ::-1]
 
-    def stalls(self, stages: int) -> Numbers:
-        """What a pipeline loses, in mean micro-batches, because long samples hold up the rest."""
-        if stages == 1 or not self.of.varies:
-            return 0.0
-        units = self.samples / self.of.together
-        longest = self.of.longest_unit(units * np.minimum(stages, self.count))
-        # Its companions are of about half the usual length.
-        over = np.maximum(0, longest / self.tokens + (units - 1) / units / 2 - 1)
-        return over * (const.STALLING_SHARE * self.count + stages - 1)
+    def longest(self, key_cost: float) -> Numbers:
+        """The cost of the longest micro-batch, in mean ones. `key_cost` is `SampleCost.key`."""
+        if not self.of.varies:
+            return self.skew
+        longest, units = self.of.longest_unit(self.of.units), self.samples / self.of.together
+        # Its companions are of about half the usual length, and the limit leaves room for few.
+        others = np.clip(self.limit - longest, 0, (units - 1) / units / 2 * self.tokens)
+        mean = 1 + key_cost * self.length / 2
+        attending = longest * (1 + key_cost * longest / self.of.together / 2) / mean
+        return np.maximum(self.skew, (attending + others) / self.tokens)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

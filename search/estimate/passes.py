@@ -11,6 +11,7 @@ from search.estimate.batches import MicroBatches, SampleStats
 from search.estimate.options import Options, Pinned, choices
 from search.estimate.stages import StageCosts
 from search.plan.placement import KEEP_ALL
+from search.plan.sample_cost import SampleCost, key_cost
 
 # The values of recompute_above that are tried, as shares of the longest sample.
 _KEPT_SHARES = 2 ** (-np.arange(1, 43) / 6)
@@ -79,7 +80,8 @@ def training_options(stages: StageCosts, samples: SampleStats, pinned: Pinned) -
 
     forward, backward = training_passes(stages, batches, recomputed)
     each = stages.times(*map(np.add, forward, backward))
-    computing, waiting = update_seconds(stages, backward.block)
+    last_backward = backward.block * batches.longest(key_cost(stages.spec))
+    computing, waiting = update_seconds(stages, last_backward)
     seconds = stages.pipelined(each, batches, trips=2) + computing + waiting
     if not stages.traffic.crosses(len(stages.layout.devices)):
         computing += waiting
@@ -120,7 +122,8 @@ def _recomputed_share(
     units = samples.prompts.quantiles + samples.together * samples.responses.quantiles
     tokens = np.maximum(units, np.minimum(batches.tokens, batches.limit)[:, None])
     shares = stages.recomputation(keep_tokens[:, None], layers).recomputed(tokens) / layers
-    return shares @ units / units.sum()
+    costs = SampleCost(key=key_cost(stages.spec) / samples.together).prompt(units)
+    return shares @ costs / costs.sum()
 
 
 def _head(stages: StageCosts, batches: MicroBatches, *, trains: bool) -> Numbers:
@@ -135,7 +138,8 @@ def _head(stages: StageCosts, batches: MicroBatches, *, trains: bool) -> Numbers
     chunks = runs * np.ceil(run / chunk)
     seconds = chunks * curve(tokens / chunks) + runs * stages.tp.head(tokens / runs, trains=trains)
     if trains:
-        again = samples.responses.share_over(chunk / samples.together)
+        lengths = samples.responses.quantiles
+        again = lengths[lengths > chunk / samples.together].sum() / max(1, lengths.sum())
         seconds += again * chunks * costs.head(tokens / chunks)
     return seconds
 

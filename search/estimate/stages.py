@@ -17,6 +17,7 @@ from search.estimate.problem import Problem
 from search.plan.graph import Call
 from search.plan.placement import Layout
 from search.plan.recomputation import Recomputation
+from search.plan.sample_cost import key_cost
 from search.plan.sizes import MAX_ATTENTION_PADDING
 
 
@@ -100,9 +101,10 @@ class StageCosts:
         """All micro-batches' seconds, with the pipeline's bubble. Training makes two trips."""
         tokens = batches.tokens / self.sequence_parts
         slowest_hop, all_hops = self.traffic.hops(tokens * self.token_bytes)
-        bubble = (each.total - each.slowest + trips * all_hops) * batches.skew
-        slots = batches.count + batches.stalls(self.layout.pp)
-        return slots * each.slowest + (batches.count - 1) * slowest_hop + bubble
+        bubble = each.total - each.slowest + trips * all_hops
+        if self.layout.pp > 1:  # In ascending order, the longest alone decides the bubble.
+            bubble = bubble * batches.longest(key_cost(self.spec))
+        return batches.count * each.slowest + (batches.count - 1) * slowest_hop + bubble
 
     @property
     def widened_head_bytes(self) -> int:

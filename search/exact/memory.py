@@ -15,6 +15,7 @@ from search.exact.steps import MicroBatch, RowTokens, Step, Totals, longest_step
 from search.plan.graph import Call, Kind
 from search.plan.model.spec import ModelSpec
 from search.plan.placement import Placement
+from search.plan.sample_cost import SampleCost
 from search.plan.shards import stage_layers
 from search.plan.sizes import GRAPH_TABLE_BLOCKS, blocks_needed, graph_batch, headroom_tokens
 
@@ -116,16 +117,21 @@ def heaviest(
     steps, certain = longest_steps(problem, call)
     division = problem.minibatches(call), layout.dp, limit
     if certain:
-        lists = [own for step in steps for each in step.batched(samples, *division) for own in each]
+        cost = SampleCost.of(call, stages.spec, placement)
+        minibatches = (each for step in steps for each in step.batched(samples, *division, cost))
+        lists = [own for replicas in minibatches for own in replicas]
     else:
         lists = list(_possible(samples, steps[0], *division))
     found = [_extremes(stages, lists)]
     longest = max(Totals.of(batch).tokens for batch in found[0][1])
     for tokens in _corners(stages, placement, longest):
         shrunk = {batch: _shrunk(batch, tokens) for batch in set(chain(*lists))}
-        found.append(_extremes(stages, [[shrunk[batch] for batch in own] for own in lists]))
+        # Where the lengths are not known, a replica may get more samples if they are shorter.
+        times = 1 if certain or layout.dp == 1 else min(-(-longest // tokens), layout.pp)
+        found.append(_extremes(stages, [[shrunk[each] for each in own] * times for own in lists]))
     in_flight, batches = zip(*found, strict=True)
-    return list(map(list, zip(*in_flight, strict=True))), list(dict.fromkeys(chain(*batches)))
+    ranks = [list(filter(None, rank)) for rank in zip_longest(*in_flight)]
+    return ranks, list(dict.fromkeys(chain(*batches)))
 
 
 def _corners(stages: StageCosts, placement: Placement, longest: int) -> list[int]:

@@ -14,8 +14,9 @@ from search.plan.graph import Kind
 from search.plan.model.spec import ModelSpec
 from search.plan.placement import Layout, Placement
 from search.plan.routes import exchanges, routes
+from search.plan.sample_cost import SampleCost
 
-# The slowest dp replica is taken to be among so many with the most tokens.
+# The slowest dp replica is taken to be among so many with the highest cost, or the most tokens.
 _REPLICAS_REPLAYED = 4
 
 
@@ -24,10 +25,11 @@ def call_seconds(stages: StageCosts, placement: Placement) -> float:
     problem, call, layout = stages.problem, stages.call, stages.layout
     samples, steps = problem.samples(call), typical_steps(problem, call)
     division = problem.minibatches(call), layout.dp, placement.micro_batch_tokens
+    cost = SampleCost.of(call, stages.spec, placement)
     minibatches = [
         replicas
         for step in steps
-        for replicas in step.batched(samples, *division, _REPLICAS_REPLAYED)
+        for replicas in step.batched(samples, *division, cost, _REPLICAS_REPLAYED)
         if replicas
     ]
     flat = [batch for replicas in minibatches for own in replicas for batch in own]
@@ -36,7 +38,9 @@ def call_seconds(stages: StageCosts, placement: Placement) -> float:
         layers = stages.layers[:, None]
         recomputed = stages.recomputation(placement.keep_tokens, layers).recomputed(unfed.tokens)
         passes = training_passes(stages, batches, recomputed / layers)
-        update = sum(update_seconds(stages, np.mean(passes[1].block)))
+        # The gradients are reduced during each replica's last backward pass.
+        ends = np.cumsum([len(own) for replicas in minibatches for own in replicas]) - 1
+        update = sum(update_seconds(stages, np.mean(np.asarray(passes[1].block)[0, ends])))
     else:
         passes, update = (inference_pass(stages, batches),) * 2, 0
     slowest_hop, all_hops = stages.traffic.hops(batches.tokens * stages.token_bytes)

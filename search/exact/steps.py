@@ -11,6 +11,7 @@ from search.estimate.lengths import Lengths
 from search.estimate.problem import Problem
 from search.plan import batching
 from search.plan.graph import Call, Kind
+from search.plan.sample_cost import SampleCost
 
 # Time is the mean over this many steps, or over the fewer that have this many samples.
 _TIMED_STEPS, _TIMED_SAMPLES = 32, 4096
@@ -71,15 +72,27 @@ class Step(NamedTuple):
         minibatches: int,
         dp: int,
         limit: int,
+        cost: SampleCost | None = None,
         fullest: int | None = None,
     ) -> Iterator[list[list[MicroBatch]]]:
-        """For each minibatch, the micro-batches of each dp replica, or of the `fullest` few."""
+        """For each minibatch, the micro-batches of each dp replica, or of the `fullest` few
+        by cost and by tokens.
+        """
         per_row, whole = samples.per_row, samples.together > 1
         places = batching.divide(
-            *self, per_row, whole_rows=whole, minibatch_count=minibatches, dp=dp
+            *self, per_row, whole_rows=whole, minibatch_count=minibatches, dp=dp, cost=cost
         )
         prompts, answers = self.prompts.repeat(per_row)[: len(places)], self.responses.tolist()
-        loads = np.bincount(places, self.responses + prompts / per_row, dp * minibatches)
+        loads = np.array(
+            [
+                np.bincount(
+                    places,
+                    each.response(prompts, self.responses) + each.prompt(prompts) / per_row,
+                    dp * minibatches,
+                )
+                for each in (cost or SampleCost(), SampleCost())
+            ]
+        )
 
         def micro_batches(own: np.ndarray) -> Iterator[MicroBatch]:
             lists = own.tolist(), prompts[own].tolist(), self.responses[own].tolist()
@@ -92,7 +105,8 @@ class Step(NamedTuple):
                 )
 
         for minibatch in range(minibatches):
-            ranked = np.argsort(-loads[minibatch::minibatches], kind="stable")[:fullest]
+            ranks = np.argsort(-loads[:, minibatch::minibatches], kind="stable")
+            ranked = dict.fromkeys(ranks[:, :fullest].ravel().tolist())
             shares = (np.flatnonzero(places == n * minibatches + minibatch) for n in ranked)
             yield [list(micro_batches(own)) for own in shares if len(own)]
 

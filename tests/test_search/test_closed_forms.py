@@ -222,7 +222,7 @@ def test_a_pipeline_of_unequal_samples_takes_as_long_as_a_replay(rows, per_row, 
         return through_a_pipeline(map(batching.tokens_of, real), stages)
 
     priced = samples.micro_batches(limits)
-    slots = priced.count + priced.stalls(stages) + (stages - 1) * priced.skew
+    slots = priced.count + (stages - 1) * priced.longest(0)
     replayed = [np.mean([replay(limit) for _ in range(20)]) for limit in limits]
     assert slots * priced.tokens == pytest.approx(replayed, rel=0.2)
 

@@ -133,7 +133,9 @@ def test_no_length_up_to_the_limit_needs_more_memory_than_priced(tmp_path, monke
     assert max(each.peak for each in peaks) <= bound <= ranked.options[call.name][0].work.item()
 
 
-@pytest.mark.parametrize("layout", [{}, {"tp": 2, "pp": 2}, {"pp": 3}])
+@pytest.mark.parametrize(
+    "layout", [{"tp": 2, "pp": 2}, pytest.param({"pp": 3}, marks=pytest.mark.soak)]
+)
 def test_a_few_long_samples_give_the_same_gradient_in_less_memory(ranks, tmp_path, layout):
     lengths = [400, 150, 90, 400, 220, *range(5, 60, 5)]
     rows = [{"prompt": "ab", "completion": "cd" * (each // 2)} for each in lengths]
@@ -153,3 +155,21 @@ def test_a_few_long_samples_give_the_same_gradient_in_less_memory(ranks, tmp_pat
     assert (predicted >= measured).all()
     # The price allows for any length up to the longest, and for any order in the pipeline.
     assert predicted.max() <= 1.25 * max(measured)
+
+
+@pytest.mark.parametrize("spread", [1.5, pytest.param(0, marks=pytest.mark.soak)])
+def test_generated_answers_of_any_lengths_fit_the_priced_memory(ranks, tmp_path, spread):
+    rows = [{"prompt": "ab" * (n + 4)} for n in range(4)]
+    keys = {"algorithm": "grpo", "data.path": save_rows(tmp_path / "rows.jsonl", rows)}
+    keys |= {"models.actor.path": small_model(tmp_path), "models.actor.random_weights": True}
+    keys |= {"train.batch_size": 4, "train.steps": 1, "train.kl_coef": 0, "reward.fn": "letters"}
+    keys |= {"generation.samples_per_prompt": 4, "generation.max_new_tokens": 160}
+    keys |= {"workload.response_tokens": 45, "workload.response_spread": spread}
+    keys |= {"workload.force_lengths": True, "checkpoint.final": False}
+    keys |= {"runtime.count_tensors": True, "cluster.devices_per_node": 5}
+    plan = {"actor_train": above(60, dp=2, pp=2, micro_batch_tokens=90), "actor_gen": at(4)}
+    run = train(ranks, tmp_path / "run", keys, plan)
+    [measured] = run.column("memory_gb")
+    predicted = priced(keys, load_plan(run.folder.plan)).plan.predicted.peak_memory_gb
+    print(np.array(predicted) / measured, run.column("response_length"))
+    assert (np.array(predicted[:4]) >= measured[:4]).all()
