@@ -153,6 +153,21 @@ def test_no_stale_plan_beats_the_bounds(keys):
         assert max(planner.lower_bound, bound(candidate), least) <= seconds
 
 
+@settings(max_examples=12)
+@given(
+    st.sampled_from(["grpo", "ppo", "remax"]),
+    *(st.integers(*limits) for limits in ((1, 4), (0, 2), (1, 2), (4, 64))),
+)
+def test_the_best_plan_for_long_tails_is_not_below_the_lower_bound(
+    algorithm, slices, lag, minibatches, rows
+):
+    planner = planner_of(
+        f"algorithm={algorithm} generation.slices={slices} generation.lag={lag} {LONG} "
+        f"train.minibatches={minibatches} train.batch_size={rows} search.proposals=600"
+    )
+    assert planner.lower_bound <= planner.search().best.step_seconds
+
+
 @pytest.mark.parametrize("keys", STALE[:2])
 def test_candidates_that_share_a_timeline_would_each_make_the_same(keys):
     planner = planner_of(keys)
@@ -198,6 +213,7 @@ def test_with_a_lag_the_search_finds_the_best_split_of_the_nodes():
             zip(graph.placed, (a.devices for a in estimate.candidate.layouts), strict=True)
         )
         assert not set(meshes["actor_gen"]) & set(meshes["actor_train"])
+    assert planner.lower_bound <= found.step_seconds
     for nodes in range(1, 5):
         rest, own = at(dp=4 * nodes, tp=2), at(8 * nodes, dp=10 - 2 * nodes, tp=4)
         by_hand = predict(planner.problem, rest, actor_gen=own)
