@@ -5,7 +5,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from benchmarks.speed import against_trl, calls, links, master, plans, scaling
+from benchmarks.speed import against_trl, calls, links, master, plans, scaling, staleness
 from benchmarks.speed.bench import Bench
 
 PARTS = {
@@ -15,6 +15,7 @@ PARTS = {
     "master": master.measure,
     "scaling": scaling.measure,
     "plans": plans.measure,
+    "staleness": staleness.measure,
 }
 
 

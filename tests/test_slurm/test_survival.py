@@ -44,6 +44,14 @@ calls:
   actor_train:  {pp: 2}
   critic_train: {dp: 2}
 """
+APART_PLAN = """format: 1
+calls:
+  actor_gen:    {first_device: 1, prefetch: 1}
+  ref_inf:      {first_device: 0}
+  critic_inf:   {first_device: 0}
+  actor_train:  {first_device: 0}
+  critic_train: {first_device: 0}
+"""
 
 
 @pytest.fixture(scope="module")
@@ -304,11 +312,15 @@ def test_a_run_outlives_the_node_of_its_supervisor_and_master(cluster, unbroken,
 
 @pytest.mark.soak
 @pytest.mark.timeout(3600)
-def test_fifty_kills_at_random_moments_lose_no_checkpoint_and_leave_no_process(cluster, tmp_path):
+@pytest.mark.parametrize("stale", [False, True], ids=["synchronous", "stale"])
+def test_fifty_kills_at_random_moments_lose_no_checkpoint_and_leave_no_process(
+    cluster, tmp_path, stale
+):
     def gated(name):
         run = GatedRun(tmp_path, name, steps=306)
         run.keys += ("cluster.devices_per_node=1", "checkpoint.every_steps=1")
-        (tmp_path / "spread.yaml").write_text(TWO_DEVICE_PLAN)
+        run.keys += ("generation.slices=3", "generation.lag=1") * stale
+        (tmp_path / "spread.yaml").write_text(APART_PLAN if stale else TWO_DEVICE_PLAN)
         return run
 
     run, whole, chance = gated("run"), gated("whole"), random.Random(0)
