@@ -16,7 +16,14 @@ from conf.key_names import foreign_hint, hint
 Algorithm = dict[str, Any]
 # Every algorithm may have these. `kl_coef` takes the place of train.kl_coef.
 ALWAYS_SETTABLE = ("kl_coef", *COMMON)
-_STRUCTURE = ("data", "limits", "calls", "optional_calls", "least_samples_per_prompt")
+_STRUCTURE = (
+    "data",
+    "limits",
+    "calls",
+    "optional_calls",
+    "zero_advantage",
+    "least_samples_per_prompt",
+)
 _COMMON_OPTIONS = {*ALWAYS_SETTABLE, *_STRUCTURE}
 # An algorithm's file may spell these bounds either way.
 _BOUND_ALIASES = {"least": "min", "most": "max"}

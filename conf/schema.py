@@ -41,6 +41,7 @@ class Config:
             "calls": Tag.FIXED,
             # It only saves work, so a run or a campaign's cell from before it is the same one.
             "optional_calls": Tag.LAUNCH | Tag.JOB,
+            "zero_advantage": Tag.LAUNCH | Tag.JOB,
         },
     )
     """`ppo`, `grpo`, `remax`, `dpo`, `sft`, `rm` or your own; `algorithm.NAME` sets an option."""

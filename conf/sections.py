@@ -146,6 +146,9 @@ class Train:
     kl_coef: float = key(0.05, Tag.SHARED, min=0)
     """The weight of the KL penalty in PPO and GRPO. With 0 no reference runs, unless
     `models.ref.path` is set."""
+    skip_zero_advantages: bool = key(True, Tag.REPLAN | Tag.SAMPLING)
+    """In ReMax, and in GRPO without a KL penalty, samples whose advantage is zero skip the model.
+    The gradient stays as it is."""
     ref_ema: float = key(0.0, Tag.REPLAN, min=0, max=1)
     """EMA: after each step the reference moves this share towards the actor."""
 
@@ -201,6 +204,9 @@ class Workload:
     """The responses' standard deviation, as a share of that mean."""
     force_lengths: bool = key(False, Tag.REPLAN | Tag.HISTORY | Tag.SAMPLING)
     """For benchmarks: answers end at lengths drawn from these two keys, and not at an end token."""
+    skipped_share: float | None = key(None, Tag.REPLAN | Tag.SAMPLING, min=0, max=1)
+    """The share of tokens that skip training, as their advantage is zero. Unset: the last run's, or
+    none."""
     reward_seconds: float | None = key(None, Tag.REPLAN | Tag.HISTORY, min=0)
     """The time that one node's `reward.workers` processes together need for each sample.
     Unset: the last run's."""

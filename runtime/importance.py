@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from runtime.algorithms.batch import Batch, ImportanceWeights, Mean, Output
@@ -25,7 +26,10 @@ class DecoupledLoss:
         samples: Sequence[int],
         batch: Batch,
         output: Output,
+        *,
+        stand_in: bool = False,
     ) -> Any:
+        """A `stand_in` output is not the model's, and so says nothing of its gap to the sampler."""
         correction, logprobs = self._correction, output.logprobs
         if correction.anchor:
             anchor = batch[correction.anchor]
@@ -36,10 +40,11 @@ class DecoupledLoss:
             return fn(batch, output)
 
         sampler, weights = batch[correction.sampler], None
-        metrics = {"sampler_kl": Mean(kl_estimate(sampler, anchor))}
+        known = torch.full_like(anchor, bool(correction.anchor or not stand_in), dtype=torch.bool)
+        metrics = {"sampler_kl": Mean(kl_estimate(sampler, anchor), known)}
         if correction.mode != "none":
             values, capped = importance_weights(anchor, sampler, correction)
-            weights, metrics["capped_share"] = ImportanceWeights(values), Mean(capped)
+            weights, metrics["capped_share"] = ImportanceWeights(values), Mean(capped, known)
         keys = {**batch.keys, **dict.fromkeys(correction.detached, anchor)}
         returned = fn(replace(batch, keys=keys, importance=weights), output)
         if weights and not weights.applied and logprobs.requires_grad:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runtime.algorithms.batch import Batch, Output
+from conf.errors import InputError
+from runtime.algorithms.batch import Batch, Mean, Output
 from runtime.importance import DecoupledLoss
 from runtime.model.pack import Pack
 from runtime.model.stage import Stage
@@ -69,3 +70,12 @@ class LossHead:
             returned = {name: getattr(output, name) for name in call.writes.values()}
         self.results.add(samples, self.samples.lengths(samples), returned)
         return returned
+
+    def loss_in(self, returned: Any) -> Mean:
+        loss = returned.get("loss")
+        if not isinstance(loss, Mean) or not loss.total.requires_grad:
+            raise InputError(
+                f'{self.samples.call.fn}() must return {{"loss": Mean(…)}}, '
+                "computed from the model's output."
+            )
+        return loss

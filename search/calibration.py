@@ -12,8 +12,10 @@ from search.estimate.prediction import complete_plan
 from search.estimate.problem import Calibration, Problem
 from search.estimate.scoring import busy_workers
 from search.exact.pricing import exactly
+from search.plan.graph import Graph
 from search.plan.plan import Plan
 from search.plan.scorers import work_metric
+from search.plan.skipping import SKIPPED_SHARE
 from search.planner import price
 
 _LARGEST_FACTOR = 4.0
@@ -37,7 +39,8 @@ def observed_lengths(problem: Problem, steps: Sequence[dict[str, Any]]) -> Calib
 
 def calibrate(problem: Problem, plan: Plan, steps: Sequence[dict[str, Any]]) -> Calibration:
     """Response lengths and each call's time factor, from lines of metrics.jsonl under `plan`."""
-    problem = replace(problem, calibration=observed_lengths(problem, steps))
+    seen = replace(observed_lengths(problem, steps), skipped_shares=_skipped(problem.graph, steps))
+    problem = replace(problem, calibration=seen)
     if problem.graph.staleness.max_age:
         # A step with no stale token began the run anew, and its round caught up on all later ones.
         steps = [step for step in steps if step.get("staleness") != 0]
@@ -58,3 +61,9 @@ def calibrate(problem: Problem, plan: Plan, steps: Sequence[dict[str, Any]]) -> 
             factor = median(measured) / expected[name]
             factors[name] = min(max(factor, 1 / _LARGEST_FACTOR), _LARGEST_FACTOR) ** trust
     return replace(problem.calibration, factors=factors, sample_seconds=sample_seconds)
+
+
+def _skipped(graph: Graph, steps: Sequence[dict[str, Any]]) -> dict[str, float]:
+    keys = {name: graph.metric_prefixes[m] + SKIPPED_SHARE for m, name in graph.trained.items()}
+    shares = {name: [step[key] for step in steps if key in step] for name, key in keys.items()}
+    return {name: median(own) for name, own in shares.items() if own}

@@ -28,6 +28,12 @@ algorithm:
       needed_by: [kl_coef, models.ref.path]
       for_module: runtime.algorithms.grpo
 
+  zero_advantage:
+    actor_train:
+      key: advantages
+      unless: [kl_coef]
+      for_module: runtime.algorithms.grpo
+
   calls:
     actor_gen:
       kind: generate

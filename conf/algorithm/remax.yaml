@@ -7,6 +7,12 @@ clip: 0.2  # the clip on the probability ratio; it binds only after a step's fir
 limits:
   clip: {above: 0}
 
+zero_advantage:
+  actor_train:
+    key: reward
+    baseline: greedy_reward
+    for_module: runtime.algorithms.remax
+
 calls:
   actor_gen:
     kind: generate

@@ -27,17 +27,22 @@ class DpSplit:
         distinct = np.diff(self.replicas[self.samples] * len(rows) + batch_rows, prepend=-1) != 0
         self._rows = _cut(rows[batch_rows[distinct]], np.append(0, distinct.cumsum())[self._bounds])
 
-    def fields(self, holders: Mapping[str, np.ndarray]) -> Iterator[dict[str, Any]]:
+    def fields(
+        self, holders: Mapping[str, np.ndarray], skipped: np.ndarray | None = None
+    ) -> Iterator[dict[str, Any]]:
         """Each replica's fields of a `Request`. `holders` has a rank by sample, or by row."""
         held = {
             writer: _cut(ranks[self.samples // (len(self.samples) // len(ranks))], self._bounds)
             for writer, ranks in holders.items()
         }
+        chosen = np.zeros(len(self.samples), bool) if skipped is None else skipped[self.samples]
+        skipping = _cut(self.samples[chosen], np.append(0, chosen.cumsum())[self._bounds])
         for replica, minibatches in enumerate(self._minibatches):
             yield {
                 "minibatches": minibatches,
                 "rows": self._rows[replica],
                 "holders": {writer: ranks[replica] for writer, ranks in held.items()},
+                **({} if skipped is None else {"skipped": skipping[replica]}),
             }
 
 

@@ -18,6 +18,7 @@ from search.plan.placement import Layout
 from search.plan.sample_cost import SampleCost
 from search.plan.schedule import Action, Verb
 from search.plan.scorers import Scorers
+from search.plan.skipping import SKIPPED_SHARE
 
 
 class Metrics:
@@ -74,6 +75,8 @@ class StepState:
                 rollout.holders,
                 rollout.lengths,
             )
+        # By train call, whether it skips each sample.
+        self._skipped: dict[str, np.ndarray] = {}
         # Calls on the same tokens with the same dp share one split.
         self._splits: dict[tuple[Any, ...], DpSplit] = {}
 
@@ -121,7 +124,7 @@ class StepState:
                 split = DpSplit(places, self._rows, dp=len(replicas), minibatch_count=1)
             else:
                 split = self._split(call, layout.dp)
-            fields = split.fields(holders)
+            fields = split.fields(holders, self._skipped.get(call.name))
         requests = (vars(common) | own for own in fields)
         return zip(replicas.reshape(len(replicas), -1).tolist(), requests, strict=True)
 
@@ -139,6 +142,8 @@ class StepState:
             self.peak_bytes[rank] = max(self.peak_bytes[rank], reply.peak_bytes)
             self.logged_samples = self.logged_samples or reply.logged_samples
             self._rollouts.end_round(self.step, rank, map(Advance._make, reply.advances))
+            for name, samples in reply.skipped.items():
+                self._note_skipped(self._graph.calls[name], samples)
         if action.verb is Verb.CALL and call.writes and call.kind is not Kind.GENERATE:
             self._note_keys(call, self._layout(action), task)
 
@@ -174,17 +179,40 @@ class StepState:
             lengths[split.samples] = found
             self._lengths |= {key: lengths for key, made in call.writes.items() if made == "tokens"}
 
+    def _note_skipped(self, call: Call, samples: list[int]) -> None:
+        lengths = self._response_lengths(call.response)
+        skipped = self._skipped[call.name] = np.zeros(len(lengths), bool)
+        skipped[samples] = True
+        name = self._graph.metric_prefixes[call.model or ""] + SKIPPED_SHARE
+        self.metrics.means[name] += (lengths[skipped].sum(), lengths.sum())
+
     def _split(self, call: Call, dp: int) -> DpSplit:
         """Balances the call's samples over its replicas by their cost."""
         each, parts = call.samples_per_row, self._minibatches if call.kind is Kind.TRAIN else 1
         whole, cost = self._graph.keeps_rows_whole(call), self._costs.get(call.name)
-        key = (call.response, call.uses_prompt, whole, parts, dp, cost)
+        skipped = self._skipped.get(call.name)
+        key = (
+            call.response,
+            call.uses_prompt,
+            whole,
+            parts,
+            dp,
+            cost,
+            skipped is None or call.name,
+        )
         if key not in self._splits:
             responses = self._response_lengths(call.response)
             prompts = self._data.prompt_lengths[self._rows] * call.uses_prompt
+            if skipped is not None:
+                responses, prompts = (
+                    responses * ~skipped,
+                    prompts * ~skipped.reshape(-1, each).all(1),
+                )
             places = divide(
                 prompts, responses, each, whole_rows=whole, minibatch_count=parts, dp=dp, cost=cost
             )
+            if skipped is not None:  # They weigh nothing, and would all fall to one replica.
+                places[skipped] = np.arange(skipped.sum()) % dp * parts + places[skipped] % parts
             self._splits[key] = DpSplit(places, self._rows, dp=dp, minibatch_count=parts)
         return self._splits[key]
 

@@ -5,8 +5,6 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from conf.errors import InputError
-from runtime.algorithms.batch import Mean
 from runtime.errors import algorithm_backward
 from runtime.loss_head import LossHead
 from runtime.model.stage import Stage
@@ -73,12 +71,7 @@ class MicroBatch:
         grad = torch.zeros_like(hidden)
         for samples, indices in self._loss_head.chunks(self._stage, self._units, self.pack):
             x = hidden.index_select(0, indices).requires_grad_()
-            loss = self._loss_head.apply(self._stage, samples, x).get("loss")
-            if not isinstance(loss, Mean) or not loss.total.requires_grad:
-                raise InputError(
-                    f'{self._loss_head.samples.call.fn}() must return {{"loss": Mean(…)}}, '
-                    "computed from the model's output."
-                )
+            loss = self._loss_head.loss_in(self._loss_head.apply(self._stage, samples, x))
             with algorithm_backward():
                 loss.total.backward()
             assert x.grad is not None

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import zip_longest
 
 import torch
 
@@ -15,7 +16,8 @@ from runtime.training.gradients import Gradients
 from runtime.training.micro_batch import MicroBatch
 from runtime.training.optimizer import Optimizer
 from runtime.training.pipeline import one_forward_one_backward
-from search.plan.batching import Unit, tokens_of
+from runtime.training.skipped import skipped_loss
+from search.plan.batching import Unit, samples_of, tokens_of
 from search.plan.placement import KEEP_ALL
 from search.plan.recomputation import Recomputation
 
@@ -38,15 +40,22 @@ class Trainer:
         self._skips = 0
 
     def train(
-        self, loss_head: LossHead, minibatches: Sequence[Minibatch], lr: float
+        self,
+        loss_head: LossHead,
+        minibatches: Sequence[Minibatch],
+        lr: float,
+        skipped: Sequence[Minibatch] = (),
     ) -> dict[str, float]:
-        """All epochs over a step's minibatches. Every rank returns the same metrics."""
+        """All epochs over a step's minibatches. Every rank returns the same metrics.
+
+        `skipped` has each minibatch's samples that have no gradient, on the rank that counts them.
+        """
         gradients = Gradients(self._weights, self._mesh)
         stage = Stage(self._weights, self._mesh, gradients.flat)
         updates = [
-            self._update(stage, gradients, loss_head, minibatch, lr)
+            self._update(stage, gradients, loss_head, minibatch, lr, counted)
             for _ in range(self._settings.epochs)
-            for minibatch in minibatches
+            for minibatch, counted in zip_longest(minibatches, skipped, fillvalue=())
         ]
         if self._skips >= _MAX_SKIPS:
             raise InputError(
@@ -64,6 +73,7 @@ class Trainer:
         loss_head: LossHead,
         minibatch: Minibatch,
         lr: float,
+        skipped: Minibatch,
     ) -> tuple[float, float] | None:
         """One update. Returns the loss and the gradient's norm, or None if it was skipped."""
         gradients.reset()
@@ -82,6 +92,9 @@ class Trainer:
         sums[0] = gradients.sum_of_squares()
         for batch in batches if self._mesh.keeps_results else ():
             sums[1:] += batch.loss
+        if skipped:
+            parts = [skipped_loss(loss_head, samples_of(units)) for units in skipped]
+            sums[1:] += stage.device.tensor(torch.stack(parts).sum(0).numpy())
         squares, loss, count = self._mesh.everyone.all_reduce(sums).tolist()
         if not count:
             return None

@@ -43,6 +43,8 @@ class Request:
     rows: list[int] = field(default_factory=list)
     # For each model call whose keys it reads, the rank that holds each of those samples.
     holders: dict[str, list[int]] = field(default_factory=dict)
+    # Those of its samples that a train call skips.
+    skipped: list[int] = field(default_factory=list)
     # The algorithm's state, for a function call.
     state: dict[str, Any] = field(default_factory=dict)
     # A generate call works on several batches. Each share has that batch's `step`, `minibatches`,
@@ -63,6 +65,8 @@ class Reply:
     advances: list[Advance] = field(default_factory=list)
     # If it wrote tokens on the host: the lengths of its samples, in their order.
     lengths: list[int] = field(default_factory=list)
+    # If it wrote the last key that tells it: by train call, the samples that it skips.
+    skipped: dict[str, list[int]] = field(default_factory=dict)
     # Means as a sum and a count; totals are only added up.
     means: dict[str, tuple[float, float]] = field(default_factory=dict)
     totals: dict[str, int] = field(default_factory=dict)

@@ -66,7 +66,9 @@ class ModelCalls:
         minibatches = self._micro_batches(loader, loss_head)
         peak = self.lrs[model]
         lr = learning_rate(self.train, self.train.lr if peak is None else peak, loader.request.step)
-        overall = self.models.trainers[model].train(loss_head, minibatches, lr)
+        counts = mesh.keeps_results and loader.request.skipped
+        skipped = self._micro_batches(loader, loss_head, skipped=True) if counts else ()
+        overall = self.models.trainers[model].train(loss_head, minibatches, lr, skipped)
         reply = Reply(means=loss_head.results.metrics() if mesh.keeps_results else {})
         # The loss is a mean of the minibatches' means, which every rank knows.
         reply.means.pop("loss", None)
@@ -75,10 +77,16 @@ class ModelCalls:
             reply.means |= {name: (value, 1) for name, value in overall.items()}
         return reply
 
-    def _micro_batches(self, loader: BatchLoader, loss_head: LossHead) -> list[list[list[Unit]]]:
-        """For each minibatch, its micro-batches."""
+    def _micro_batches(
+        self, loader: BatchLoader, loss_head: LossHead, *, skipped: bool = False
+    ) -> list[list[list[Unit]]]:
+        """For each minibatch, the micro-batches of the samples that it runs, or that it skips."""
         max_tokens = self.placements[loader.call.name].micro_batch_tokens
-        return [micro_batches(units, max_tokens) for units in loader.units(loss_head.samples)]
+        skips = set(loader.request.skipped)
+        return [
+            micro_batches([u for u in units if (u.samples[0] in skips) == skipped], max_tokens)
+            for units in loader.units(loss_head.samples)
+        ]
 
     def _loss_head(self, mesh: Mesh, loader: BatchLoader) -> LossHead:
         # The last stage reads all the call's keys, and the stages before it only the tokens.

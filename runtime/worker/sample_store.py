@@ -26,6 +26,9 @@ class SampleStore:
         for key, column in columns.items():
             self._batches[batch].setdefault(key, {}).update(column)
 
+    def own(self, batch: int) -> Columns:
+        return self._batches[batch]
+
     def forget(self, finished_step: int, current: int) -> None:
         """Drops the finished steps, and an evaluation's batches, which run one at a time."""
         for batch in list(self._batches):

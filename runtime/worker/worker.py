@@ -20,6 +20,7 @@ from runtime.kernels.sampling_params import SamplingParams
 from runtime.model.stage import Stage
 from runtime.rewards.padding import pad_token
 from runtime.rewards.retokenize import Retokenizer
+from runtime.training.skipped import zero_advantages
 from runtime.transport.mpi import Message, Transport
 from runtime.transport.requests import Reply, Request
 from runtime.worker.batch_loader import BatchLoader
@@ -29,7 +30,7 @@ from runtime.worker.host_calls import Extras, HostCalls
 from runtime.worker.model_calls import ModelCalls
 from runtime.worker.model_registry import ModelRegistry
 from runtime.worker.rollout_store import RolloutStore
-from runtime.worker.sample_store import SampleStore
+from runtime.worker.sample_store import Columns, SampleStore
 from runtime.worker.score_calls import ScoreCalls, answer_sender
 from search.plan.graph import Call, HeadKind, Kind
 from search.plan.schedule import Action, Lane, Verb
@@ -137,7 +138,17 @@ class Worker:
         for key, column in columns.items():
             if call.writes[key] == "tokens":
                 reply.lengths = [len(tokens) for tokens in column.values()]
+        if call.on_host and not request.evaluating:
+            reply.skipped = self._skipped(request.step, columns)
         return reply
+
+    def _skipped(self, step: int, written: Columns) -> dict[str, list[int]]:
+        held, rows = self._store.own(step), self._run.config.train.batch_size
+        return {
+            name: zero_advantages(call, rows, held)
+            for name, call in self._run.graph.calls.items()
+            if written.keys() & call.skips_by and all(key in held for key in call.skips_by)
+        }
 
     def _loader(self, request: Request, call: Call) -> BatchLoader:
         run = self._run

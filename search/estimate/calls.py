@@ -103,7 +103,7 @@ class Prices:
         options = self._options(stages := StageCosts(self._problem, call, layout))
         seconds = options.seconds + self._fetch_seconds(call, stages)
         factor = self._problem.calibration.factors.get(call.name, 1.0)
-        options = replace(options, seconds=seconds * factor)
+        options = replace(options, seconds=seconds * factor * self._problem.worked_share(call))
         fits = (options.work <= self._resident.room_alone(call, layout)).all(axis=1)
         floor = float(options.seconds[fits].min()) if fits.any() else inf
         return CallPrice(options.worthwhile(), floor)

@@ -20,6 +20,8 @@ from search.plan.workload import LEVELS
 GB = 1e9
 # A run that has more samples than this is priced by the whole data set.
 _MAX_SAMPLES_FOLLOWED = 1_000_000
+# A call that skips all its samples still reduces gradients and updates the weights.
+_LEAST_WORKED = 0.1
 
 
 class DataLengths(Protocol):
@@ -43,6 +45,8 @@ class Calibration:
     factors: dict[str, float] = field(default_factory=dict)
     # By call on the host.
     sample_seconds: dict[str, float] = field(default_factory=dict)
+    # By train call, the share of tokens that it skipped.
+    skipped_shares: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,6 +131,13 @@ class Problem:
         if call.name not in self._samples:
             self._samples[call.name] = self._samples_of(call)
         return self._samples[call.name]
+
+    def worked_share(self, call: Call) -> float:
+        """The share of its time that a call needs when it skips samples. Memory is for all."""
+        skipped = self.config.workload.skipped_share
+        if skipped is None:
+            skipped = self.calibration.skipped_shares.get(call.name, 0.0)
+        return max(1 - skipped, _LEAST_WORKED) if call.skips_by else 1.0
 
     def minibatches(self, call: Call) -> int:
         return self.config.train.minibatches if call.kind is Kind.TRAIN else 1

@@ -75,6 +75,8 @@ class Call:
     # False where the response key holds the whole text.
     uses_prompt: bool = True
     correction: Correction | None = None
+    # A train call skips a sample if the one key is zero, or the two are equal (`skipping.py`).
+    skips_by: tuple[str, ...] = ()
 
     @property
     def on_host(self) -> bool:

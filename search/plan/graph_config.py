@@ -10,6 +10,7 @@ from conf.sections import ROLES
 from search.plan.decoupling import decouple
 from search.plan.graph import GENERATED, RESPONSE, RESPONSES_PER_ROW, Call, Graph, HeadKind, Kind
 from search.plan.optional_calls import needed_calls
+from search.plan.skipping import with_skipping
 from search.plan.staleness import Staleness
 
 _FIELDS = {
@@ -54,7 +55,7 @@ def build_graph(config: Config, *, retokenize: bool = False) -> Graph:
     # The graph is checked as it was written, so that errors name only what the user knows.
     graph = _count_samples(decouple(_count_samples(graph, config), config), config)
     _check_sizes(graph, config)
-    return graph
+    return with_skipping(graph, config)
 
 
 def _read_call(name: str, entry: Any, config: Config) -> Call:

@@ -31,7 +31,7 @@ def needed_calls(calls: list[Call], config: Config) -> list[Call]:
         if not entry or entry.for_module not in (None, config.algorithm["module"]):
             continue
         _check_names(name, entry, calls)
-        if not any(_values(name, entry, config)):
+        if not any_is_set(entry.needed_by, config, f"{_WHERE}.{name}.needed_by"):
             gone = kept.pop(name).writes
             for call in kept.values():
                 unread = (*gone, *entry.also_drops.get(call.name, ()))
@@ -49,12 +49,13 @@ def _check_names(name: str, entry: OptionalCall, calls: list[Call]) -> None:
         raise InputError(f"{_WHERE}.{name}: only an infer or a function call can be left out.")
 
 
-def _values(name: str, entry: OptionalCall, config: Config) -> list[object]:
+def any_is_set(keys: list[str], config: Config, where: str) -> bool:
+    """Whether any of these options or config keys is set, and is not 0 or false."""
     known = config.by_key() | config.options
-    for key in entry.needed_by:
+    for key in keys:
         if key not in known:
             raise InputError(
-                f"{_WHERE}.{name}.needed_by names {key}, which is neither an option of the "
+                f"{where} names {key}, which is neither an option of the "
                 f"algorithm nor a config key.{suggestion(key, map(str, known))}"
             )
-    return [known[key] for key in entry.needed_by]
+    return any(known[key] for key in keys)

@@ -59,7 +59,7 @@ def test_the_reference_page_has_every_key_and_option():
     written = (ROOT / "docs/configuration.md").read_text()
     assert written == page(), "run `make docs`"
     structure = {"name", "module", "data", "limits", "calls", "least_samples_per_prompt"}
-    structure.add("optional_calls")
+    structure |= {"optional_calls", "zero_advantage"}
     for path in (BUILT_IN / "algorithm").glob("*.yaml"):
         for option in compose([f"algorithm={path.stem}"]).algorithm.keys() - structure:
             section = written.partition(f"## algorithm={path.stem}\n")[2].partition("##")[0]

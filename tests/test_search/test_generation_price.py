@@ -160,3 +160,16 @@ def test_a_round_that_catches_up_is_left_out_of_a_calibration():
     ]
     plan = Plan(calls=dict.fromkeys(problem.graph.placed, at()))
     assert calibrate(problem, plan, steps).factors["actor_gen"] == pytest.approx(1.2, rel=0.02)
+
+
+def test_skipped_samples_are_priced_from_a_key_or_from_the_last_run():
+    job = f"{lengths('tail')} train.kl_coef=0 reward.fn=letters"
+    problem = on_h100(job)
+    whole, given = predict(problem), predict(on_h100(f"{job} workload.skipped_share=0.4"))
+    seconds = given.seconds["actor_train"]
+    assert seconds == pytest.approx(0.6 * whole.seconds["actor_train"])
+    assert given.peak_memory_gb == whole.peak_memory_gb
+    steps = [{"step_seconds": 1e4, "skipped_share": 0.4, "seconds/actor_train": seconds}]
+    learnt = calibrate(problem, Plan(calls=dict.fromkeys(problem.graph.placed, at())), steps)
+    assert learnt.skipped_shares == {"actor_train": 0.4}
+    assert learnt.factors["actor_train"] == pytest.approx(1, rel=0.1)

@@ -76,7 +76,9 @@ def _point(number: int, values: dict[str, Any], keys: Keys, composer: "_Composer
     chosen = {name: repr(value) for name, value in flatten(config.non_default())}
     name = _digest(_without(chosen, Tag.JOB))
     # A shared key may still decide whether a call runs, as train.kl_coef does.
-    task = _digest(_without(chosen, Tag.SHARED) | {"calls": repr(build_graph(config).placed)})
+    graph = build_graph(config)
+    calls = [(each, graph.calls[each].skips_by) for each in graph.placed]
+    task = _digest(_without(chosen, Tag.SHARED) | {"calls": repr(calls)})
     return replace(cell, name=name, config=config, task=task)
 
 

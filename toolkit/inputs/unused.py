@@ -139,6 +139,8 @@ def _of_training(config: Config, graph: Graph) -> Iterator[Rule]:
         yield "algorithm.kl_coef takes its place", ["train.kl_coef"]
     if "ref" not in graph.models and any(call.model == "ref" for call in graph.left_out.values()):
         yield "without a KL penalty no reference runs", ["train.ref_ema", "algorithm.kl_target"]
+    if not any(call.skips_by for call in graph.calls.values()):
+        yield "this run skips no samples", ["workload.skipped_share"]
     if config.train.schedule == "constant":
         yield "train.schedule is constant", ["train.final_lr_share"]
     if not config.checkpoint.final:
