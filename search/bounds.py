@@ -7,6 +7,8 @@ import numpy as np
 from search.cycles import Cycles
 from search.estimate.candidate import Candidate
 from search.estimate.estimator import Estimator
+from search.plan.graph import Call
+from search.plan.schedule import STEPS_IN_FLIGHT
 from search.space import Space
 
 _BLENDS = np.linspace(0, 1, 101)
@@ -32,20 +34,25 @@ def lower_bound(space: Space, also: dict[str, tuple[int, float]] | None = None) 
     }
     if any(len(sizes) == 0 for sizes, _ in curves.values()):
         return inf
-    # By blend: the least total work, and what each call adds to that by lying on the cycle.
-    work, added = np.zeros_like(_BLENDS), []
-    for call in (graph.calls[name] for name in graph.order):
-        if call.name in curves:
-            sizes, seconds = curves[call.name]
-            share = np.outer(1 - _BLENDS, sizes / space.problem.devices)
-            work += (least := (share * seconds).min(axis=1))
-            own = ((share + _BLENDS[:, None]) * seconds).min(axis=1) - least
-        else:
-            own = _BLENDS * (estimator.prices.on_host(call) if call.on_host else 0)
-        added.append(np.maximum(own, _NO_TIME))
-    # No two calls need share a device.
-    cycles = Cycles(graph, graph.order).longest(range(len(added)), added, [0] * len(added))
-    bound = max(((work + own) / (1 - _BLENDS + _BLENDS * steps)).max() for steps, own in cycles)
+    # By blend: the least total work.
+    shares = {n: np.outer(1 - _BLENDS, s / space.problem.devices) for n, (s, _) in curves.items()}
+    least = {name: (shares[name] * seconds).min(axis=1) for name, (_, seconds) in curves.items()}
+
+    def added(call: Call, visits: int) -> np.ndarray:
+        """What a call adds to that each time it lies on the cycle, if it does so `visits` times."""
+        if call.name not in curves:
+            return _BLENDS * (estimator.prices.on_host(call) if call.on_host else 0)
+        weights = shares[call.name] + visits * _BLENDS[:, None]
+        return ((weights * curves[call.name][1]).min(axis=1) - least[call.name]) / visits
+
+    cycles, work, bound = Cycles(graph, graph.order), sum(least.values()), 0.0
+    # A cycle may pass a call once in each of its steps, and each time on the same devices.
+    for visits in range(1, STEPS_IN_FLIGHT + 1):
+        each = [np.maximum(added(graph.calls[name], visits), _NO_TIME) for name in graph.order]
+        # No two calls need share a device.
+        for steps, own in cycles.longest(range(len(each)), each, [0] * len(each)):
+            if steps == visits:
+                bound = max(bound, ((work + own) / (1 - _BLENDS + _BLENDS * steps)).max())
     return float(bound) * least_slowdown(estimator) * (1 - _ROUNDING)
 
 

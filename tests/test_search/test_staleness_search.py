@@ -168,6 +168,14 @@ def test_the_best_plan_for_long_tails_is_not_below_the_lower_bound(
     assert planner.lower_bound <= planner.search().best.step_seconds
 
 
+def test_the_lower_bound_holds_where_more_devices_barely_speed_up_generation():
+    keys = "algorithm=grpo train.kl_coef=0 cluster.nodes=4 train.batch_size=128 generation.lag=1"
+    keys += f" {LONG} workload.response_tokens=4000 generation.max_new_tokens=30000"
+    planner = Planner(on_h100(f"{keys} generation.slices=4 train.minibatches=2", "qwen2.5-7b"))
+    best = planner.search().best.step_seconds
+    assert 0.8 * best < planner.lower_bound <= best
+
+
 @pytest.mark.parametrize("keys", STALE[:2])
 def test_candidates_that_share_a_timeline_would_each_make_the_same(keys):
     planner = planner_of(keys)
