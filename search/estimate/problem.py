@@ -1,5 +1,6 @@
 """Everything that the cost of a plan depends on."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Protocol
@@ -32,6 +33,25 @@ class DataLengths(Protocol):
     def response_lengths(self) -> np.ndarray: ...
 
     def by_step(self, steps: int, batch_size: int, seed: int, shuffle: bool) -> np.ndarray: ...
+
+
+@dataclass(frozen=True)
+class WithHeldOut:
+    """The training data's lengths. Evaluation runs the same calls, so memory must cover both."""
+
+    data: DataLengths
+    held_out: DataLengths
+
+    @property
+    def prompt_lengths(self) -> np.ndarray:
+        return self.data.prompt_lengths
+
+    @property
+    def response_lengths(self) -> np.ndarray:
+        return self.data.response_lengths
+
+    def by_step(self, steps: int, batch_size: int, seed: int, shuffle: bool) -> np.ndarray:
+        return self.data.by_step(steps, batch_size, seed, shuffle)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,7 +112,7 @@ class Problem:
         if given := self.config.workload.prompt_tokens:
             return Lengths.fixed(given)
         if self.data is not None:
-            return Lengths.of(self._taken(self.data.prompt_lengths))
+            return self._lengths_of(self.data, lambda rows: rows.prompt_lengths)
         return Lengths.fixed(self.config.data.max_prompt_tokens)
 
     @cached_property
@@ -119,7 +139,7 @@ class Problem:
         if self._given_responses:
             return self._given_responses
         if self.data is not None and RESPONSES_PER_ROW[self.graph.data]:
-            return Lengths.of(self._taken(self.data.response_lengths))
+            return self._lengths_of(self.data, lambda rows: rows.response_lengths)
         return Lengths.fixed(self.config.generation.max_new_tokens)
 
     def mapping_seconds(self, size: Numbers) -> Numbers:
@@ -181,8 +201,12 @@ class Problem:
         longest = np.sort(prompts + answers).max(axis=0)[::-1]
         return replace(samples, longest_rows=tuple(longest.tolist()))
 
-    def _taken(self, by_row: np.ndarray) -> np.ndarray:
-        return by_row if self._rows_by_step is None else by_row[self._rows_by_step]
+    def _lengths_of(self, data: DataLengths, part: Callable[[DataLengths], np.ndarray]) -> Lengths:
+        """Those of the rows that the run trains on, within bounds that held-out rows keep too."""
+        taken = part(data) if self._rows_by_step is None else part(data)[self._rows_by_step]
+        others = part(data.held_out) if isinstance(data, WithHeldOut) else taken
+        shortest, longest = min(taken.min(), others.min()), max(taken.max(), others.max())
+        return Lengths.of(taken).within(int(shortest), int(longest))
 
     @cached_property
     def _rows_by_step(self) -> np.ndarray | None:

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from pathlib import Path
 from random import Random
 
 import numpy as np
@@ -10,7 +9,6 @@ import pytest
 
 from conf.compose import compose
 from profiler.footprint import footprint
-from runtime.data.rows import Rows
 from runtime.model.block import Block
 from search.costs import constants as const
 from search.costs.datasheet import datasheet
@@ -21,7 +19,7 @@ from tests.support.data import save_rows
 from tests.support.models import TINY
 from tests.support.planning import at, on_h100, predict
 from tests.support.runs import train
-from toolkit.inputs.check import check_inputs
+from toolkit.inputs.check import check_inputs, data_lengths
 from toolkit.planning import selection, tracer
 
 SFT = "algorithm=sft train.batch_size=8 cluster.devices_per_node=1"
@@ -150,7 +148,7 @@ def with_one_long_prompt(tmp_path, keys):
 def priced(keys, plan):
     checked = check_inputs(compose([f"{key}={value}" for key, value in keys.items()]))
     task = checked.config, checked.graph, checked.specs, datasheet(checked.config)
-    return selection.price_plan(*task, plan, Rows(Path(checked.inputs.data)))
+    return selection.price_plan(*task, plan, data_lengths(checked.inputs))
 
 
 def test_a_micro_batch_of_short_prompts_has_room_for_its_logits(ranks, tmp_path):
@@ -171,3 +169,18 @@ def test_held_out_data_never_lowers_the_memory_of_decoding(tmp_path):
         for each in (keys | {"eval.path": "null"}, keys)
     )
     assert hidden >= known
+
+
+def test_held_out_prompts_that_are_longer_than_any_in_training_count_in_memory(tmp_path):
+    keys = with_one_long_prompt(tmp_path, {"algorithm": "sft", "train.batch_size": 2})
+    short = [{"prompt": "ab", "completion": "cd" * 10}] * 8
+    keys["data.path"] = save_rows(tmp_path / "short.jsonl", short)
+    checked = check_inputs(compose([f"{key}={value}" for key, value in keys.items()]))
+    task = checked.config, checked.graph, checked.specs, datasheet(checked.config)
+    both = data_lengths(checked.inputs)
+    short, held_out, long = (
+        predict(selection.build_problem(*task, rows)) for rows in (both.data, both, both.held_out)
+    )
+    assert held_out.memory_gb == long.memory_gb
+    assert held_out.memory_gb["actor_train"] > short.memory_gb["actor_train"]
+    assert held_out.step_seconds == pytest.approx(short.step_seconds, rel=0.01)

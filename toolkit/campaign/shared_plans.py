@@ -4,16 +4,15 @@ The seed and the number of steps decide which rows meet in a step, and so the pe
 """
 
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
-from runtime.data.rows import Rows
 from search.costs.profile import Profile
 from search.estimate.prediction import complete_plan
+from search.estimate.problem import DataLengths
 from search.plan.plan import Plan
 from search.planner import price
-from toolkit.inputs.check import Checked
+from toolkit.inputs.check import Checked, data_lengths
 from toolkit.lifecycle import stages
 from toolkit.planning.selection import NoFit, build_problem, traced
 
@@ -28,7 +27,7 @@ class SharedPlans:
 
     def plan_for(self, checked: Checked, own: Plan | None = None) -> Plan:
         """A resumed cell's `own` plan, another cell's, or a new one: the first that fits."""
-        config, rows = checked.config, Rows(Path(checked.inputs.data))
+        config, rows = checked.config, data_lengths(checked.inputs)
         if own and (fitting := self._if_it_fits(own, checked, rows)):
             return fitting
         vary = np.ptp(rows.prompt_lengths) or np.ptp(rows.response_lengths, axis=0).any()
@@ -49,7 +48,7 @@ class SharedPlans:
         self._plans.append(choice.plan)
         return choice.plan
 
-    def _if_it_fits(self, plan: Plan, checked: Checked, rows: Rows) -> Plan | None:
+    def _if_it_fits(self, plan: Plan, checked: Checked, rows: DataLengths) -> Plan | None:
         """The plan, with this cell's own memory as its prediction."""
         problem = build_problem(checked.config, checked.graph, checked.specs, self.profile, rows)
         if not (priced := traced(price(problem, plan))[0]).estimate.fits:

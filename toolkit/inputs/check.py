@@ -11,6 +11,7 @@ from runtime.data.rows import Rows
 from runtime.data.tokenizer import has_tokenizer
 from runtime.folder import Inputs
 from runtime.rewards.retokenize import Retokenizer
+from search.estimate.problem import DataLengths, WithHeldOut
 from search.plan.graph import Graph, Kind
 from search.plan.graph_config import build_graph
 from search.plan.model.spec import ModelSpec
@@ -83,7 +84,13 @@ def reward_reads_text(config: Config) -> bool:
 
 
 @explaining_os_errors()
-def check_data_for_planning(config: Config) -> Rows | None:
+def data_lengths(inputs: Inputs) -> DataLengths:
+    """What the planner must know of a checked run's data."""
+    rows = Rows(inputs.data)
+    return WithHeldOut(rows, Rows(inputs.eval_data)) if inputs.eval_data else rows
+
+
+def check_data_for_planning(config: Config) -> DataLengths | None:
     """The data's rows, where there are data and a tokenizer. No weights are fetched."""
     config = with_defaults(config)
     if config.data.path in (None, SYNTHETIC):
@@ -92,7 +99,11 @@ def check_data_for_planning(config: Config) -> Rows | None:
     models = {name: find_model(config, name, Need.TOKENIZER) for name in graph.models}
     if not has_tokenizer(models[graph.main_model].folder):
         return None
-    return DataReader(config, graph, models).read("data.path", str(config.data.path))
+    reader = DataReader(config, graph, models)
+    rows = reader.read("data.path", str(config.data.path))
+    if not config.eval.path:
+        return rows
+    return WithHeldOut(rows, reader.read("eval.path", config.eval.path, config.eval.max_rows))
 
 
 def _check_all_is_given(config: Config, graph: Graph) -> None:

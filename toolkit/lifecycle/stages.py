@@ -2,16 +2,14 @@
 
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 from conf.errors import InputError
 from conf.files import write_document
 from conf.schema import Config
-from runtime.data.rows import Rows
 from runtime.folder import SaveRecord
 from search.costs.profile import Profile
 from search.plan.plan import Plan
-from toolkit.inputs.check import Checked, check_inputs
+from toolkit.inputs.check import Checked, check_inputs, data_lengths
 from toolkit.lifecycle.resume import kept_ties, with_kept_settings
 from toolkit.lifecycle.sources import sources_of
 from toolkit.planning import selection
@@ -35,7 +33,7 @@ def check(config: Config) -> Checked:
 def choose_plan(checked: Checked, profile: Profile, kept: Plan | None = None) -> ChosenPlan:
     """Search, or price the plan that a resumed run keeps."""
     task = (checked.config, checked.graph, checked.specs, profile)
-    rows = Rows(Path(checked.inputs.data))
+    rows = data_lengths(checked.inputs)
     if kept:
         return selection.price_plan(*task, kept, rows)
     with working("Planning") as progress:
