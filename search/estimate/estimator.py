@@ -108,6 +108,8 @@ class Estimator:
                 price = self._move(action, candidate, layout)
             seconds[row], busy[row] = price
             if self.decodes(action):
+                if action.call in timeline.double_buffered:
+                    seconds[row] += self._swap_seconds(action.model, candidate, layout)
                 rounds[action.call] = seconds[row]
         over = np.maximum(0, used.max(axis=1) - self.resident.usable) / self.problem.memory_bytes
         timing = timeline.run(seconds, busy, self.contention)
@@ -149,7 +151,8 @@ class Estimator:
             home = candidate.layouts[self.home[action.model]]
             transfer = self.prices.reallocation(action.model, home, layout)
             seconds = transfer.seconds
-            if action.call in self._generating and self.problem.profile.captures:
+            maps = self.problem.profile.captures and not action.double_buffered
+            if maps and action.call in self._generating:
                 copy = self.resident.copy(action.model, home, layout)
                 seconds += self.problem.mapping_seconds(float(copy.max()))
             return seconds, transfer.busy
@@ -159,6 +162,12 @@ class Estimator:
             outward = action.verb is Verb.OFFLOAD
             seconds = self.prices.host_move(action.model, layout, outward=outward)
         return seconds, len(layout.devices)
+
+    def _swap_seconds(self, model: str, candidate: Candidate, layout: Layout) -> float:
+        """A round first moves a second copy to the address that its CUDA graphs know."""
+        problem, home = self.problem, candidate.layouts[self.home[model]]
+        size = float(self.resident.copy(model, home, layout).max()) * problem.profile.captures
+        return problem.mapping_seconds(size) + 2 * size / problem.profile.rates.memory
 
     def _always_held(self, candidate: Candidate) -> np.ndarray:
         resident = self.resident

@@ -39,6 +39,8 @@ class Timeline:
         # The actions that take memory for a while, and for each action those held while it runs.
         self.fillers = [n for n, each in enumerate(actions) if each.verb in _FILLING]
         self.held = self._held()
+        # The calls whose weights arrive in a second copy.
+        self.double_buffered = {each.call for each in actions if each.double_buffered}
 
     def run(
         self, seconds: Sequence[float], busy: Sequence[float], contention: Curve | None

@@ -207,8 +207,12 @@ def test_a_second_copy_hides_the_reallocation_and_takes_memory():
     single, double = (predict(problem, actor_gen=at(1, prefetch=n)) for n in (0, 1))
     generating, moving = single.seconds["actor_gen"], single.seconds["reallocate actor_gen"]
     assert single.step_seconds == pytest.approx(generating + moving)
-    assert double.step_seconds == pytest.approx(generating)
     weights = Estimator(problem).resident.weights("actor", Layout())[0] / 1e9
+    # Only the transfer is hidden. The round itself maps its graphs' address, and copies to it.
+    mapping = problem.mapping_seconds(weights * 1e9)
+    assert generating + mapping < double.step_seconds < generating + 1.2 * mapping
+    assert double.step_seconds == pytest.approx(double.seconds["actor_gen"])
+    assert double.step_seconds < single.step_seconds
     assert weights <= double.peak_memory_gb[1] - single.peak_memory_gb[1] < 1.1 * weights
 
 
