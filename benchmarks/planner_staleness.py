@@ -10,19 +10,19 @@ Each time is that of a steady step under the searched plan. Memory is by the clo
 """
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
 
 from benchmarks.planner_problems import problem_of
-from search.estimate.candidate import Candidate
 from search.estimate.lengths import Lengths
 from search.estimate.prediction import complete_plan
+from search.estimate.problem import Calibration
 from search.exact.pricing import exactly
-from search.local_search import LocalSearch
-from search.objective import Objective
 from search.plan.graph import Kind
+from search.plan.placement import Layout, Placement
 from search.plan.plan import Plan
-from search.planner import Planner, Priced
-from search.space import moved
+from search.planner import Planner, Priced, price
 
 MAX_STALENESS = 4
 _GRPO = "cluster=h100 algorithm=grpo"
@@ -58,6 +58,8 @@ LONG_TAILED = {
     Job("qwen2.5-7b", 32, 128, 8, 2, 30000): 62,
     Job("qwen2.5-32b", 128, 512, 16, 16, 20480): 420,
 }
+# Decoding is priced at the card's whole memory rate. These show how much rests on that.
+_SLOWDOWNS = (1.25, 2.0)
 LIMITS, LIMIT_TARGET = (6000, 30000), 1.25
 
 
@@ -68,15 +70,27 @@ class PublishedRun:
     seconds: float
 
 
-# Synchronous, and one step off with generation on half of the GPUs. From NVIDIA-NeMo/RL 0.5,
-# docs/about/performance-summary.md (commit 9dbd9adc9): DGX-H100, bf16, GRPO with a reference,
-# 64 × 32 samples, minibatches of 512, at most 4,096 tokens.
+@dataclass(frozen=True)
+class PublishedRuns:
+    synchronous: PublishedRun
+    # With generation on half of the GPUs.
+    one_step_off: PublishedRun
+    generation_tp: int
+    training_tp_pp: tuple[int, int]
+
+
+# From NVIDIA-NeMo/RL 0.5, docs/about/performance-summary.md (commit 0349e83a8): DGX-H100, bf16,
+# GRPO with a reference, 64 × 32 samples, minibatches of 512, at most 4,096 tokens. Its training
+# layout for Llama has more numbers than the column has names, and is read as plain dp.
 PUBLISHED = {
-    "llama-3.1-8b": (PublishedRun(16, 1019, 92.8), PublishedRun(16, 1123, 64.8)),
-    "qwen3-32b": (PublishedRun(32, 3251, 376), PublishedRun(64, 3251, 200)),
+    "llama-3.1-8b": PublishedRuns(
+        PublishedRun(16, 1019, 92.8), PublishedRun(16, 1123, 64.8), 1, (1, 1)
+    ),
+    "qwen3-32b": PublishedRuns(PublishedRun(32, 3251, 376), PublishedRun(64, 3252, 200), 4, (4, 4)),
 }
 # The source gives neither the prompts' length nor the answers' spread.
 _ASSUMED_PROMPT, _ASSUMED_SPREADS = 128, (0.5, 1.0)
+_LEFT_OPEN = {"micro_batch_tokens", "recompute", "recompute_above", "cache_tokens", "offload"}
 
 
 def workload(prompt: int, mean: int, spread: float) -> str:
@@ -86,23 +100,23 @@ def workload(prompt: int, mean: int, spread: float) -> str:
     )
 
 
-def searched(keys: str) -> Plan:
-    planner = Planner(problem_of(keys))
+def searched(keys: str, generation_slowdown: float = 1.0) -> Plan:
+    calibration = Calibration(factors={"actor_gen": generation_slowdown})
+    planner = Planner(replace(problem_of(keys), calibration=calibration))
     return _finished(Priced(planner.estimator, planner.search().best))
 
 
-def on_halves(keys: str) -> Plan:
-    """The best layouts that the local search finds, with generation alone on half the devices."""
-    planner = Planner(problem_of(keys))
-    space, graph, half = planner.space, planner.problem.graph, planner.problem.devices // 2
-    layouts = [
-        moved(own[half][0], half * (graph.calls[name].kind is Kind.GENERATE))
-        for name, own in zip(graph.placed, space.layouts, strict=True)
-    ]
-    start = Candidate.plain(graph, layouts)
-    objective = Objective(planner.estimator, planner.estimator.estimate(start), lambda: False)
-    LocalSearch(space, objective).successive_halving([start], 1)
-    return _finished(Priced(planner.estimator, objective.best))
+def as_published(keys: str, runs: PublishedRuns) -> Plan:
+    """In the source's layouts, with the best micro-batches, recomputation, cache and offload."""
+    problem, calls = problem_of(keys), {}
+    size = problem.devices // (2 if problem.graph.staleness.lag else 1)
+    for name in problem.graph.placed:
+        generates = problem.graph.calls[name].kind is Kind.GENERATE
+        tp, pp = (runs.generation_tp, 1) if generates else runs.training_tp_pp
+        first = generates * (problem.devices - size)
+        layout = Layout(first_device=first, dp=size // (tp * pp), tp=tp, pp=pp)
+        calls[name] = Placement(layout=layout)
+    return _finished(price(problem, Plan(calls=calls), dict.fromkeys(calls, _LEFT_OPEN)))
 
 
 def _finished(ranked: Priced) -> Plan:
@@ -144,6 +158,12 @@ def show_staleness() -> None:
             f"{steps[1, 0] / steps[best]:.2f}× as fast. {_verdict(steps[best], target, ' s')}"
         )
         show_plan(plans[best])
+        for slowdown in _SLOWDOWNS:
+            first, second = (
+                searched(f"{keys} {each}", slowdown).predicted.step_seconds
+                for each in ("", f"generation.slices={slices} generation.lag={lag}")
+            )
+            print(f"If generation is {slowdown:g}× as slow: {first:.1f} s and {second:.1f} s")
 
 
 def show_limit() -> None:
@@ -161,28 +181,28 @@ def show_limit() -> None:
 def show_published() -> None:
     print(
         "NeMo-RL 0.5 (Megatron and vLLM), measured on H100s: GRPO with a reference, 64 × 32\n"
-        "samples, 4 minibatches, at most 4,096 tokens. One step off is generation.lag=1, with\n"
-        "generation on half of the GPUs. As theirs do, both of our steps run a pass for the old\n"
-        f"log-probs. Assumed: {_ASSUMED_PROMPT}-token prompts, rewards that take no time, and "
-        "log-normal answers\nof each spread below, which have the published mean once they are cut "
-        "at the limit.\nThe ratio is synchronous over one step off. Per GPU, under 1 does not pay."
+        "samples, 4 minibatches, at most 4,096 tokens. One step off is generation.lag=1, and in\n"
+        "their layouts generation then has half of the GPUs. All steps run a pass for the old\n"
+        f"log-probs, as theirs do. Assumed: {_ASSUMED_PROMPT}-token prompts, free rewards, and "
+        "log-normal answers\nthat have the published mean once they are cut at the limit.\n"
+        "The ratio is synchronous over one step off. Per GPU, under 1 does not pay."
     )
-    print(f"{'':33}synchronous  one step off  ratio  per GPU")
-    for model, (together, apart) in PUBLISHED.items():
-        rows = {"published": (together.seconds, apart.seconds)}
-        for spread in _ASSUMED_SPREADS:
-            plans = (
-                searched(_published_keys(model, together, spread)),
-                on_halves(f"{_published_keys(model, apart, spread)} generation.lag=1"),
-            )
-            first, second = (plan.predicted.step_seconds for plan in plans)
-            rows[f"estimated, {spread:g}"] = first, second
-        for name, (first, second) in rows.items():
+    for model, runs in PUBLISHED.items():
+        together, apart = runs.synchronous, runs.one_step_off
+        rows = {"published": [together.seconds, apart.seconds]}
+        planners = {"their layouts": partial(as_published, runs=runs), "searched": searched}
+        notes = {}
+        for (name, plan), spread in product(planners.items(), _ASSUMED_SPREADS):
+            first = plan(_published_keys(model, together, spread)).predicted
+            second = plan(f"{_published_keys(model, apart, spread)} generation.lag=1").predicted
+            rows[row := f"{name}, spread {spread:g}"] = [first.step_seconds, second.step_seconds]
+            notes[row] = f"{first.seconds['actor_gen'] / first.step_seconds:11.0%}"
+        print(f"\n{model}, on {together.gpus} and {apart.gpus} GPUs")
+        print(f"{'':26}synchronous  one step off  ratio  per GPU  synchronous generation")
+        for name, (one, other) in rows.items():
             print(
-                f"{model:14} {name:16} {first:6.1f} s/{together.gpus:<3} "
-                f"{second:7.1f} s/{apart.gpus:<3} {first / second:5.2f}× "
-                f"{first * together.gpus / (second * apart.gpus):7.2f}×",
-                flush=True,
+                f"{name:26} {one:8.1f} s {other:11.1f} s {one / other:5.2f}× "
+                f"{one * together.gpus / (other * apart.gpus):7.2f}×{notes.get(name, '')}"
             )
 
 
