@@ -107,10 +107,10 @@ class Generation:
     """Answers (rollouts) to each prompt. GRPO's default is 8."""
     stop: list[str] = key([], Tag.HISTORY | Tag.SAMPLING)
     """Strings that end an answer. It keeps the token that completes one."""
-    slices: int = key(1, Tag.REPLAN | Tag.HISTORY | Tag.SAMPLING, min=1)
+    slices: int = key(1, Tag.REPLAN | Tag.SAMPLING, min=1)
     """Partial rollouts: an answer is sampled in this many slices, each by newer weights, so that no
     step waits for the longest answer. Tokens are up to `slices - 1` steps stale."""
-    lag: int = key(0, Tag.REPLAN | Tag.HISTORY | Tag.SAMPLING, min=0)
+    lag: int = key(0, Tag.REPLAN | Tag.SAMPLING, min=0)
     """Answers end this many steps before they are trained, so that generation can run beside
     training. Tokens are that much staler."""
 

@@ -1,6 +1,6 @@
 """The layouts that a call may be given: part of one node, or whole nodes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from math import inf
 
 from search.estimate.candidate import Candidate
@@ -47,11 +47,15 @@ def moved(layout: Layout, first_device: int) -> Layout:
 class Space:
     """For each placed call and mesh size, the layouts that fit by themselves, the fastest first.
 
-    Once `out_of_time` says so, the sizes that are still unpriced are left out.
+    Once `out_of_time` says so, the sizes that are still unpriced are left out. With
+    `shortlist`, only the layouts that it gives for a call's name and a size are priced.
     """
 
     def __init__(
-        self, estimator: Estimator, out_of_time: Callable[[], bool] = lambda: False
+        self,
+        estimator: Estimator,
+        out_of_time: Callable[[], bool] = lambda: False,
+        shortlist: Callable[[str, int], Iterable[Layout]] | None = None,
     ) -> None:
         self.estimator, self.problem = estimator, estimator.problem
         self.layouts: list[dict[int, list[Layout]]] = [{} for _ in estimator.models]
@@ -63,7 +67,7 @@ class Space:
             if size < devices and out_of_time():
                 self.left_out.append(size)
             else:
-                self._price(size)
+                self._price(size, shortlist)
         self.sizes = sorted(set(mesh_sizes(self.problem)) - set(self.left_out))
 
     def fetches(self, candidate: Candidate, call: int) -> bool:
@@ -82,13 +86,14 @@ class Space:
         )
         return candidate._replace(prefetch=tuple(prefetch))
 
-    def _price(self, size: int) -> None:
+    def _price(self, size: int, shortlist: Callable[[str, int], Iterable[Layout]] | None) -> None:
         estimator = self.estimator
         for index, name in enumerate(estimator.graph.placed):
             spec = self.problem.specs[estimator.models[index]]
+            offered = shortlist(name, size) if shortlist else layouts_of(self.problem, size, spec)
             floors = {
                 layout: floor
-                for layout in layouts_of(self.problem, size, spec)
+                for layout in offered
                 if (floor := estimator.prices.call(name, layout).floor) < inf
             }
             if floors:

@@ -38,6 +38,8 @@ class Task:
     on_done: Callable[["Task"], None] | None = None
     # What it is expected to take, for the watchdog; None if that cannot be known.
     expected_seconds: float | None = None
+    # It may take that many times as long as usual, as a round that catches up does.
+    stretch: int = 1
     number: int = field(default_factory=count().__next__)
     # The numbers of the tasks that must end first.
     waits_for: set[int] = field(default_factory=set)

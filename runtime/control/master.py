@@ -138,8 +138,8 @@ class Master:
                 batch.state = self._newest_state = state
 
         expected = self._run.plan.predicted.seconds.get(action.name, 0.0)
-        if batch.step <= self._first_step:  # Its round samples whole answers, or catches up.
-            expected *= 1 + self._run.graph.staleness.max_age
+        # Its round may sample whole answers, or catch up.
+        stretch = 1 + self._run.graph.staleness.max_age * (batch.step <= self._first_step)
         task = Task(
             name=action.name,
             ranks=batch.ranks(action),
@@ -149,6 +149,7 @@ class Master:
             on_done=on_done,
             # Reward functions have a time limit of their own.
             expected_seconds=None if action.lanes == (Lane.REWARDS,) else expected,
+            stretch=stretch,
         )
         task.waits_for = hazards.add(task.number, action)
         batch.tasks[self._dispatcher.add(task)] = action

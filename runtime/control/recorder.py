@@ -39,7 +39,7 @@ class Recorder:
         self._tensorboard = TensorBoardLog(folder.tensorboard, last_step)
         self._trace = Trace(folder.trace)
         self._progress_due = self._trace_due = 0.0
-        self._flat_steps = 0
+        self._flat_steps, self._stale = 0, graph.staleness.max_age > 0
         folder.save_progress(Progress(state="running", step=last_step))
 
     def add_step(self, batch: StepState, metrics: dict[str, Any]) -> None:
@@ -53,7 +53,9 @@ class Recorder:
         self._updates.add(batch.step, metrics)
         if (now := time.monotonic()) >= self._progress_due:
             self._progress_due = now + _PROGRESS_SECONDS
-            progress = Progress(state="running", step=batch.step, step_seconds=seconds)
+            # A stale run's step with no stale token began later steps' answers, so it sets no pace.
+            pace = None if self._stale and metrics.get("staleness") == 0 else seconds
+            progress = Progress(state="running", step=batch.step, step_seconds=pace)
             self._folder.save_progress(progress)
         if now >= self._trace_due:
             self._trace_due = now + _TRACE_SECONDS

@@ -65,12 +65,13 @@ class Watchdog:
 
     def _check_tasks(self, running: list[Task], now: float) -> None:
         for task in (task for task in self._seen if task.done):
-            self._longest[task.name] = max(task.seconds, self._longest.get(task.name, 0))
+            usual = task.seconds / task.stretch
+            self._longest[task.name] = max(usual, self._longest.get(task.name, 0))
         self._seen = running
         for task in running:
             if task.expected_seconds is None or task.issued is None:
                 continue
-            expected = max(task.expected_seconds, self._longest.get(task.name, 0))
+            expected = task.stretch * max(task.expected_seconds, self._longest.get(task.name, 0))
             limit = max(self._settings.least_seconds, self._settings.slow_factor * expected)
             if now - task.issued > limit:
                 stuck = [rank for rank in task.ranks if rank not in task.completions]

@@ -77,6 +77,7 @@ def _predict(estimator: Estimator, estimate: Estimate) -> Prediction:
     used = estimator.resident.with_reserve(estimate.used) / GB
     begin = min(s for action, s in zip(actions, timing.starts, strict=True) if not action.ahead)
     times = list(zip(actions, timing.starts, timing.ends, strict=True))
+    rounds = [end - start for action, start, end in times if estimator.decodes(action)]
     return Prediction(
         step_seconds=timing.step_seconds,
         save_seconds=_save_seconds(estimator, estimate),
@@ -89,6 +90,9 @@ def _predict(estimator: Estimator, estimate: Estimate) -> Prediction:
         },
         profile=estimator.problem.profile.source,
         kernels=estimator.problem.profile.kernels,
+        # The first round does at most one round's work for each step whose answers it begins.
+        catch_up_seconds=estimator.graph.staleness.max_age * float(sum(rounds)),
+        response_tokens=estimator.problem.generated.mean if rounds else 0.0,
     )
 
 

@@ -35,6 +35,16 @@ class Prediction:
     profile: str = ""
     # The implementation of each operation that was priced.
     kernels: dict[str, str] = field(default_factory=dict)
+    # With staleness: the most that the first step takes beyond others, to begin later answers.
+    catch_up_seconds: float = 0.0
+    # The generated answers' mean length that was priced; 0 if there are none.
+    response_tokens: float = 0.0
+    # It is for the run's steps after this one. Those up to it had another plan, or other lengths.
+    after_step: int = 0
+
+    def run_seconds(self, steps: int, *, from_start: bool = True) -> float:
+        """The time of so many steps."""
+        return steps * self.step_seconds + from_start * self.catch_up_seconds
 
 
 @dataclass(frozen=True, kw_only=True)

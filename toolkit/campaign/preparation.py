@@ -101,7 +101,9 @@ class Preparation:
             for run in (self._campaign.run(cell.name) for cell in task.cells):
                 failed = (end := run.outcome()) and end.state == "failed"
                 plan, profile = run.stored_plan(), read_intact(run.profile, Profile.load)
-                if plan and profile and not failed and RunState(run).launch_config:
+                # A plan that was made on the way is for lengths that a new run does not have.
+                first = plan and not plan.predicted.after_step
+                if plan and first and profile and not failed and RunState(run).launch_config:
                     return SharedPlans(profile, plan)
         return None
 
@@ -121,7 +123,7 @@ class Preparation:
             run.note_changes(resumption.step, resumption.told)
         self.notes |= dict.fromkeys(f"{name}: {note}" for note in resumption.notes)
         predicted = plan.predicted
-        seconds = config.train.steps * predicted.step_seconds
+        seconds = predicted.run_seconds(config.train.steps)
         self.ledger.change(
             name,
             predicted_step_seconds=predicted.step_seconds,

@@ -157,5 +157,9 @@ def _of_the_job(config: Config, graph: Graph) -> Iterator[Rule]:
         yield "cluster.device is cuda", ["runtime.count_tensors"]
     if not cluster.search_job:
         yield "cluster.search_job is false", ["cluster.search_partition"]
+    if not graph.has(Kind.GENERATE) or config.workload.force_lengths:
+        yield "no answers can grow in this run", ["search.replan"]
+    if config.plan not in ("search", "heuristic", "uniform", "split"):
+        yield "a plan file is kept as it is written", ["search.replan"]
     if config.plan != "search":
         yield "only plan=search searches", ["search.proposals", "search.early_stop"]

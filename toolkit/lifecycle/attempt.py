@@ -41,7 +41,7 @@ class StopSignals:
 
     def __init__(self, config: Config, predicted: Prediction) -> None:
         self.received: list[int] = []
-        self._config, self._predicted = config, predicted
+        self._config, self.predicted = config, predicted
         self._limit = _seconds_left()
         self._end = time.monotonic() + self._limit
 
@@ -61,8 +61,11 @@ class StopSignals:
                 signal.signal(number, handler)
 
     def note_pace(self, step_seconds: float | None) -> None:
-        if step_seconds and step_seconds > self._predicted.step_seconds:
-            self._predicted = replace(self._predicted, step_seconds=step_seconds)
+        """A step that is slower than predicted needs an earlier warning."""
+        old = self.predicted
+        if step_seconds and step_seconds > old.step_seconds:
+            catch_up = old.catch_up_seconds * step_seconds / (old.step_seconds or step_seconds)
+            self.predicted = replace(old, step_seconds=step_seconds, catch_up_seconds=catch_up)
 
     @property
     def raised(self) -> bool:
@@ -80,7 +83,7 @@ class StopSignals:
 
     @property
     def _lead(self) -> float:
-        return warning_seconds(self._config, self._predicted, self._limit)
+        return warning_seconds(self._config, self.predicted, self._limit)
 
     @property
     def insisted(self) -> bool:

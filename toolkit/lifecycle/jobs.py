@@ -26,23 +26,33 @@ def ranks_program(config: Config, run: Run) -> list[str]:
 
 def warning_seconds(config: Config, predicted: Prediction, limit_seconds: float) -> float:
     """Time to end the steps under way and to save, twice over; at most a third of the limit."""
-    needed = 2 * (2 * predicted.step_seconds + predicted.save_seconds) + 60
+    under_way = 2 * predicted.step_seconds
+    if config.eval.path:  # A batch of evaluation samples whole answers, as a first step does.
+        under_way = max(under_way, predicted.run_seconds(1))
+    needed = 2 * (under_way + predicted.save_seconds) + 60
     return min(config.cluster.warning_seconds or needed, limit_seconds / 3, 86400)
+
+
+def wanted_memory_gb(predicted: Prediction) -> float:
+    """A node's host memory, with a margin."""
+    return 1.25 * predicted.host_memory_gb_per_node + 2
 
 
 def training_job(config: Config, run: Run, predicted: Prediction) -> Job:
     cluster, host_gb = config.cluster, predicted.host_memory_gb_per_node
-    work = (config.train.steps - run.saved_step) * predicted.step_seconds + predicted.save_seconds
+    # A resumed run catches up too, if it has to drop its begun answers.
+    work = predicted.run_seconds(config.train.steps - run.saved_step) + predicted.save_seconds
     asked = slurm_seconds(cluster.time) if cluster.time else 1.5 * work + _START_SECONDS
     too_short = cluster.least_time and asked < slurm_seconds(cluster.least_time)
     time = cluster.time if cluster.time and not too_short else batch.time_for(cluster, asked)
+    wanted_gb = wanted_memory_gb(predicted)
     return Job(
         name=run.job_name("train"),
         cluster=cluster,
         command=python_module("toolkit.lifecycle.supervisor", run.path),
         logs=run.logs,
         time=time,
-        memory_gb=batch.memory_for(cluster, 1.25 * host_gb + 2, host_gb) if host_gb else None,
+        memory_gb=batch.memory_for(cluster, wanted_gb, host_gb) if host_gb else None,
         warning_seconds=warning_seconds(config, predicted, slurm_seconds(time)),
     )
 

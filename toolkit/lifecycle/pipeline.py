@@ -101,7 +101,7 @@ def dry_run(config: Config) -> dict[str, Any]:
         script = batch.script(replace(job, comment=comment))
         say(f"The time limit is {job.time} ({spell_seconds(slurm_seconds(job.time))}).")
     say("This is a dry run, and nothing was started. A launch would run this script:")
-    plan = choice.summary() if choice else None
+    plan = choice.summary() | choice.advice_summary() if choice else None
     return {"run_dir": str(run.path), "state": "dry_run", "script": script, "plan": plan}
 
 
@@ -156,7 +156,9 @@ def _prepare(checked: Checked, run: Run, resumption: Resumption, here: bool) -> 
     if resumption.step:
         say("Keeping the run's plan." if resumption.plan else "Planned again.")
     show(choice)
-    plan = replace(resumption.plan or choice.plan, predicted=choice.plan.predicted)
+    after_step = resumption.plan.predicted.after_step if resumption.plan else resumption.step
+    predicted = replace(choice.plan.predicted, after_step=after_step)
+    plan = replace(resumption.plan or choice.plan, predicted=predicted)
     stages.write_run(checked, plan, profile)
 
 

@@ -19,6 +19,7 @@ from slurm.commands import SlurmError, ask
 from slurm.ranks import Ranks, append_to_log
 from toolkit.lifecycle import jobs, stages
 from toolkit.lifecycle.attempt import Ending, StopSignals, watch
+from toolkit.lifecycle.replan import replan_if_grown
 from toolkit.lifecycle.resume import check_restart, doubts_about_export, launched
 from toolkit.run_folder.locks import holding
 from toolkit.run_folder.run import Outcome, OutcomeState, Run
@@ -72,6 +73,7 @@ class _Supervisor:
         return self._known_step
 
     def train(self) -> Outcome:
+        self._replan()
         while not self._run.user_wants_stop():
             if self.signals.raised:
                 return self._heed_warning()
@@ -92,6 +94,19 @@ class _Supervisor:
                 if not self._nodes_answer():
                     return self._requeue("A node does not answer.")
         return self._stopped()
+
+    def _replan(self) -> None:
+        """Once in a job, before its ranks start."""
+
+        def unwanted() -> bool:
+            return self.signals.raised or self._run.user_wants_stop()
+
+        step, signals = self._first_step, self.signals
+        if self._config.search.replan and 0 < step < self._config.train.steps and not unwanted():
+            self._save(replace(self._outcome, state="running"))
+            signals.predicted = replan_if_grown(
+                self._run, self._config, signals.predicted, step, give_up=unwanted, say=self._say
+            )
 
     def _start_ranks(self) -> Ending:
         run, cluster = self._run, self._config.cluster

@@ -1,14 +1,18 @@
 """A chosen plan, with all that there is to say about it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+from conf.errors import InputError
 from search.estimate.prediction import Peak
 from search.estimate.problem import GB, Problem
 from search.plan.graph import RESPONSES_PER_ROW, Kind
 from search.plan.kernels import candidates, differences, expected
 from search.plan.plan import Plan
+from search.staleness_gain import StalenessGain
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,12 +31,35 @@ class ChosenPlan:
     all_priced: bool = True
     # Why the real layers could not be run on meta tensors, if so.
     untraced: str | None = None
+    # For a synchronous job that generates. It searches, so it is called only where it is shown.
+    find_staleness_gain: Callable[[], StalenessGain] | None = None
+
+    @cached_property
+    def staleness_gain(self) -> StalenessGain | None:
+        with suppress(InputError):  # A user's algorithm may refuse staleness.
+            return self.find_staleness_gain() if self.find_staleness_gain else None
+        return None
+
+    @property
+    def own_generation_devices(self) -> int:
+        """The devices that generate, and run no other call."""
+        generating: set[int] = set()
+        others: set[int] = set()
+        for name, placement in self.plan.calls.items():
+            generates = self.problem.graph.calls[name].kind is Kind.GENERATE
+            (generating if generates else others).update(placement.layout.devices)
+        return len(generating - others)
+
+    @property
+    def input_notes(self) -> list[str]:
+        """The notes on the profile and the lengths, which hold for any plan of the job."""
+        problem = self.problem
+        return [*_profile_notes(problem), *_length_notes(problem), *refused_lengths(problem)]
 
     @property
     def notes(self) -> list[str]:
         """What the reader must know to trust the figures."""
-        notes = [*_profile_notes(self.problem), *_length_notes(self.problem)]
-        notes += refused_lengths(self.problem)
+        notes = self.input_notes
         used = {device for each in self.plan.calls.values() for device in each.layout.devices}
         if idle := self.problem.devices - len(used):
             why = "; the search found no gain in more" if self.origin == "search" else ""
@@ -72,7 +99,7 @@ class ChosenPlan:
 
     @property
     def hours(self) -> float:
-        return self.plan.predicted.step_seconds * self.problem.config.train.steps / 3600
+        return self.plan.predicted.run_seconds(self.problem.config.train.steps) / 3600
 
     @property
     def gpu_hours(self) -> float:
@@ -80,6 +107,7 @@ class ChosenPlan:
 
     def summary(self) -> dict[str, Any]:
         predicted, config = self.plan.predicted, self.problem.config
+        staleness = self.problem.graph.staleness
         return {
             "step_seconds": predicted.step_seconds,
             **{f"{name}_step_seconds": seconds for name, seconds in self.baselines.items()},
@@ -95,6 +123,11 @@ class ChosenPlan:
             "devices": self.problem.devices,
             "steps": config.train.steps,
             "hours": self.hours,
+            "slices": staleness.slices,
+            "lag": staleness.lag,
+            "max_staleness": staleness.max_age,
+            "own_generation_devices": self.own_generation_devices,
+            "catch_up_seconds": predicted.catch_up_seconds,
             "device_memory_gb": self.problem.memory_bytes / GB,
             "memory_gb": predicted.peak_memory_gb,
             "host_memory_gb_per_node": predicted.host_memory_gb_per_node,
@@ -104,6 +137,16 @@ class ChosenPlan:
             "search_timed_out": self.timed_out,
             "notes": self.notes,
         }
+
+    def advice_summary(self) -> dict[str, Any]:
+        """The staleness that would pay, if any."""
+        found = self.staleness_gain
+        if not (found and found.staleness.max_age):
+            return {"staleness_advice": None}
+        staleness = found.staleness
+        keys = {"slices": staleness.slices, "lag": staleness.lag}
+        figures = {"step_seconds": found.step_seconds, "gain": found.gain}
+        return {"staleness_advice": {**keys, "max_staleness": staleness.max_age, **figures}}
 
 
 def _profile_notes(problem: Problem) -> Iterator[str]:

@@ -6,22 +6,21 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from rich.console import Console
-
 from conf.errors import InputError
 from conf.log import log
 from conf.schema import Config
 from search.costs.datasheet import datasheet
 from search.costs.profile import Profile
-from search.plan.graph import Graph
+from search.plan.graph import Graph, Kind
 from search.plan.graph_config import build_graph
 from slurm.once import run_once
 from toolkit.inputs.check import check_data_for_planning, reward_reads_text
 from toolkit.inputs.defaults import with_defaults
 from toolkit.inputs.models import find_specs
-from toolkit.planning import selection
+from toolkit.planning import comparison, selection
 from toolkit.planning.chosen_plan import ChosenPlan
-from toolkit.planning.display import show, show_sizes, title
+from toolkit.planning.comparison import Setting
+from toolkit.planning.display import show, title
 from toolkit.planning.timeline import predicted_spans, save_picture, with_neighbours
 from toolkit.terminal.text import duration
 
@@ -40,28 +39,45 @@ def advise(config: Config, plan_file: Path | None, picture: Path | None) -> None
         pace += "; the steps before and after are faint" * any(span.faint for span in spans)
         save_picture(spans, f"{title(choice)}\n{pace}", picture)
     if config.json:
-        print(json.dumps(choice.summary()))
+        print(json.dumps(choice.summary() | choice.advice_summary()))
     else:
         show(choice)
 
 
 def compare(configs: Sequence[Config]) -> None:
-    """Shows a plan for each cluster size. Those that are too small are listed, unless all are."""
-    choices: dict[int, ChosenPlan | None] = {}
-    for config in configs:
-        try:
-            choices[config.cluster.nodes] = plan_for(config)
-        except selection.NoFit:
-            choices[config.cluster.nodes] = None
-            if config is configs[-1] and not any(choices.values()):
-                raise
-    if configs[0].json:
-        sizes = [
-            c.summary() if c else {"nodes": n, "step_seconds": None} for n, c in choices.items()
-        ]
-        print(json.dumps({"sizes": sizes}))
+    """Shows a plan for each config. Those that do not fit are listed, unless none does."""
+    asked = [Setting.of(config) for config in configs]
+    by_setting = dict(zip(asked, configs, strict=True))
+    by_staleness = len({(each.slices, each.lag) for each in asked}) > 1
+    # Building each graph refuses a bad value before any search.
+    graphs = [build_graph(with_defaults(config)) for config in configs]
+    if by_staleness and not graphs[0].has(Kind.GENERATE):
+        raise InputError(
+            f"{graphs[0].name} generates nothing, so lists of generation.slices and generation.lag "
+            "have nothing to compare. Leave them out."
+        )
+    for setting, config in zip(asked, configs, strict=True) if by_staleness else ():
+        generation = replace(config.generation, slices=1, lag=0)
+        by_setting.setdefault(setting.synchronous, replace(config, generation=generation))
+    choices = _plans_for(dict(sorted(by_setting.items())))
+    if not configs[0].json:
+        (comparison.show_staleness if by_staleness else comparison.show_sizes)(choices)
+    elif by_staleness:
+        print(json.dumps({"sizes": comparison.staleness_summaries(choices, asked)}))
     else:
-        show_sizes(choices, Console())
+        print(json.dumps({"sizes": comparison.size_summaries(choices)}))
+
+
+def _plans_for(configs: dict[Setting, Config]) -> comparison.Choices:
+    choices: dict[Setting, ChosenPlan | None] = {}
+    for setting, config in configs.items():
+        try:
+            choices[setting] = plan_for(config)
+        except selection.NoFit:
+            choices[setting] = None
+            if len(choices) == len(configs) and not any(choices.values()):
+                raise
+    return choices
 
 
 def plan_for(config: Config) -> ChosenPlan:

@@ -10,11 +10,18 @@ from rich.table import Table
 from rich.text import Text
 
 from search.advice import gigabytes
-from search.estimate.problem import GB
+from search.estimate.problem import GB, Problem
 from search.plan.graph import Kind
 from search.plan.schedule import Verb
-from toolkit.planning.chosen_plan import ChosenPlan, refused_lengths
-from toolkit.planning.timeline import Span, call_colors, predicted_spans, with_neighbours
+from search.staleness_gain import MAX_ADVISED_AGE, WORTHWHILE, StalenessGain
+from toolkit.planning.chosen_plan import ChosenPlan
+from toolkit.planning.timeline import (
+    Span,
+    call_colors,
+    on_devices,
+    predicted_spans,
+    with_neighbours,
+)
 from toolkit.terminal.text import amount, duration
 
 _TIMELINE_WIDTH = 56
@@ -27,54 +34,39 @@ _SOURCES = {
 
 def show(choice: ChosenPlan) -> None:
     """Prints a plan: its calls, its timeline, and its time and memory."""
-    console, spans = Console(), predicted_spans(choice.problem.graph, choice.plan)
+    console, spans = Console(), on_devices(predicted_spans(choice.problem.graph, choice.plan))
     letters = dict(zip(call_colors(spans), ascii_uppercase, strict=False))
     console.print(Text(title(choice), "bold"), soft_wrap=True)
     console.print(_calls(choice, letters))
     console.print(_timeline(choice, spans, letters))
-    for line in [*_verdict(choice), *(f"Note: {note}" for note in choice.notes)]:
+    for line in [
+        *_verdict(choice, spans),
+        *_staleness(choice),
+        *(f"Note: {note}" for note in choice.notes),
+    ]:
         console.print(Text(line), soft_wrap=True)
 
 
-def show_sizes(choices: dict[int, ChosenPlan | None], console: Console) -> None:
-    """Time against cost, by the number of nodes."""
-    some = next(choice for choice in choices.values() if choice)
-    source = _SOURCES.get(some.plan.predicted.profile, "a profile")
-    steps = some.problem.config.train.steps
-    console.print(Text(f"{steps:,} steps, estimated from {source}", "bold"))
-    table = _table("nodes", "devices", "step", "whole run", _hours(some), "memory", "gain")
-    for nodes, choice in choices.items():
-        if choice is None:
-            table.add_row(str(nodes), "", "does not fit")
-            continue
-        step, heuristic = choice.plan.predicted.step_seconds, choice.baselines["heuristic"]
-        gain = f"{heuristic / step:.2f}×" if heuristic else "does not fit"
-        times = duration(step), duration(choice.hours * 3600), amount(choice.gpu_hours)
-        memory = gigabytes(choice.peak.total)
-        table.add_row(str(nodes), str(choice.problem.devices), *times, memory, gain)
-    console.print(table)
-    console.print("Memory is the fullest device's peak. The gain is over the heuristic plan.")
-    clocks = (note for each in choices.values() if each for note in each.clock_notes)
-    for note in dict.fromkeys([*refused_lengths(some.problem), *clocks]):
-        console.print(Text(f"Note: {note}"), soft_wrap=True)
-
-
 def title(choice: ChosenPlan) -> str:
-    problem = choice.problem
-    source = _SOURCES.get(problem.profile.source, "a profile")
+    problem, source = choice.problem, source_of(choice.problem)
     return (
         f"Plan ({choice.origin}) for {problem.graph.name} on {problem.config.cluster.nodes} × "
         f"{problem.devices_per_node} {problem.profile.hardware}, estimated from {source}"
     )
 
 
-def _table(*columns: str) -> Table:
+def source_of(problem: Problem) -> str:
+    return _SOURCES.get(problem.profile.source, "a profile")
+
+
+def new_table(*columns: str) -> Table:
     return Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
 
 
 def _calls(choice: ChosenPlan, letters: dict[str, str]) -> Table:
     plan, graph = choice.plan, choice.problem.graph
-    table = _table("", "call", "devices", "dp", "tp", "pp", "tokens", "time", "memory", "")
+    table = new_table("", "call", "devices", "dp", "tp", "pp", "tokens", "time", "memory", "")
+    table.columns[1].no_wrap = True
     for name in plan.order:
         placement, layout = plan.calls[name], plan.calls[name].layout
         above = f" above {placement.recompute_above:,}" if placement.recompute_above else ""
@@ -104,7 +96,7 @@ def _timeline(choice: ChosenPlan, spans: Sequence[Span], letters: dict[str, str]
     length = max(span.end for span in spans)
     moments = [(column + 0.5) * length / _TIMELINE_WIDTH for column in range(_TIMELINE_WIDTH)]
     meshes = [placement.layout.devices for placement in choice.plan.calls.values()]
-    table = _table("devices", f"0 to {duration(length)}; ~ is moving weights, . is idle", "peak")
+    table = new_table("devices", f"0 to {duration(length)}; ~ is moving weights, . is idle", "peak")
     for _, members in groupby(range(choice.problem.devices), lambda d: [d in m for m in meshes]):
         devices = list(members)
         own = sorted(
@@ -123,7 +115,7 @@ def _timeline(choice: ChosenPlan, spans: Sequence[Span], letters: dict[str, str]
     return table
 
 
-def _verdict(choice: ChosenPlan) -> list[str]:
+def _verdict(choice: ChosenPlan, spans: Sequence[Span]) -> list[str]:
     predicted, problem, peak = choice.plan.predicted, choice.problem, choice.peak
     step, steps = predicted.step_seconds, problem.config.train.steps
     others = [
@@ -133,14 +125,14 @@ def _verdict(choice: ChosenPlan) -> list[str]:
         for name, seconds in choice.baselines.items()
     ]
     parts = ", ".join(f"{name} {gigabytes(size)}" for name, size in peak.parts.items())
-    length = max(start + predicted.seconds[name] for name, start in predicted.starts.items())
+    length = max(span.end for span in spans)
     whole = f"{steps:,} steps take" if steps > 1 else "The run takes"
     overlap = "Steps overlap: small letters are calls of the step before or after."
     return [
         *([overlap] if length > 1.02 * step else []),
         f"A step takes {duration(step)}; no plan can beat {duration(choice.lower_bound_seconds)}. "
         f"{whole} {duration(choice.hours * 3600)} and "
-        f"{amount(choice.gpu_hours)} {_hours(choice)}.",
+        f"{amount(choice.gpu_hours)} {hours_unit(choice)}.",
         f"Baselines: {', '.join(others)}.",
         f"Memory peaks at {gigabytes(peak.total)} of {gigabytes(problem.memory_bytes / GB)}, on "
         f"device {peak.device} in {peak.action}: {parts}. "
@@ -148,7 +140,40 @@ def _verdict(choice: ChosenPlan) -> list[str]:
     ]
 
 
-def _hours(choice: ChosenPlan) -> str:
+def _staleness(choice: ChosenPlan) -> list[str]:
+    """What a stale job's keys mean, or what they would gain a synchronous one."""
+    staleness, catch_up = choice.problem.graph.staleness, choice.plan.predicted.catch_up_seconds
+    if not staleness.max_age:
+        return [_advice(choice.staleness_gain)] if choice.staleness_gain else []
+    own = choice.own_generation_devices
+    where = f"has {_count(own, 'device')} of its own" if own else "shares its devices"
+    ahead = f", and ends answers {_count(staleness.lag, 'step')} early" if staleness.lag else ""
+    return [
+        f"Staleness: with generation.slices={staleness.slices} generation.lag={staleness.lag}, "
+        f"tokens are up to {_count(staleness.max_age, 'step')} stale. Generation {where}{ahead}. "
+        f"The first step takes up to {duration(catch_up)} more, as it begins later steps' answers."
+    ]
+
+
+def _advice(found: StalenessGain) -> str:
+    hurried = " A longer search may find more (search.seconds)." if found.timed_out else ""
+    if not (staleness := found.staleness).max_age:
+        return (
+            f"Staleness would not pay: with up to {MAX_ADVISED_AGE} steps of it, no plan was found "
+            f"that is {WORTHWHILE - 1:.0%} faster.{hurried}"
+        )
+    return (
+        f"Staleness would gain {found.gain:.2f}×: with generation.slices={staleness.slices} "
+        f"generation.lag={staleness.lag} a step takes about {duration(found.step_seconds)}, and "
+        f"tokens are up to {_count(staleness.max_age, 'step')} stale.{hurried}"
+    )
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def hours_unit(choice: ChosenPlan) -> str:
     return "GPU-hours" if choice.problem.profile.device == "cuda" else "device-hours"
 
 

@@ -18,7 +18,7 @@ from runtime.folder import RunFolder
 from search.calibration import calibrate
 from search.costs.profile import Profile
 from search.estimate.problem import Calibration, Problem
-from toolkit.run_folder.metrics import read_journal
+from toolkit.run_folder.metrics import read_journal, since
 
 # The first step pays for warming up. Of the others, only the newest count.
 _MIN_STEPS, _RECENT_STEPS = 2, 20
@@ -37,18 +37,27 @@ def learn_from_run(run_dir: Path) -> None:
     with suppress(InputError, OSError, KeyError):
         folder = RunFolder(run_dir)
         config, profile = Config.load(folder.config), Profile.load(folder.profile)
-        steps = list(read_journal(folder.metrics))[1:][-_RECENT_STEPS:]
-        comparable = profile.source == "measured" and not config.runtime.count_tensors
-        if comparable and config.search.learn and len(steps) >= _MIN_STEPS:
+        if is_comparable(config, profile):
             run = RunContext.open(folder, config)
+            own = since(read_journal(folder.metrics), run.plan.predicted.after_step)
+            if len(steps := own[1:][-_RECENT_STEPS:]) < _MIN_STEPS:
+                return
             problem = Problem(
                 config=config, graph=run.graph, specs=run.specs, profile=profile, data=run.rows
             )
             write_document(_file(config), asdict(calibrate(problem, run.plan, steps)))
 
 
+def is_comparable(config: Config, profile: Profile) -> bool:
+    """Whether a run's times may correct the profile's."""
+    return config.search.learn and profile.source == "measured" and not config.runtime.count_tensors
+
+
 def _file(config: Config) -> Path:
-    """A job's file. Its plan, length, learning rates and seed do not count."""
+    """A job's file. Its plan, length, learning rates and seed do not count.
+
+    Nor does its staleness, so that all settings of that are compared on the same lengths.
+    """
     keys = CacheKey(config, Tag.HISTORY)
     sampling = "max_new_tokens min_new_tokens temperature top_k top_p samples_per_prompt"
     job = [

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from conf.errors import InputError, suggestion, warn
@@ -16,10 +17,11 @@ from search.estimate.prediction import complete_plan, fullest
 from search.estimate.problem import Calibration, DataLengths, Problem
 from search.exact.memory import Untraceable
 from search.exact.pricing import corrected, exactly
-from search.plan.graph import Graph
+from search.plan.graph import Graph, Kind
 from search.plan.model.spec import ModelSpec
 from search.plan.plan import Plan, check_plan, load_user_plan
 from search.planner import BASELINES, Found, Planner, Priced, price
+from search.staleness_gain import staleness_gain
 from slurm.environment import python_module
 from toolkit.inputs.unused import unused_in_plan, unused_keys
 from toolkit.planning import tracer
@@ -109,6 +111,11 @@ def choose_plan(
     return _choose(problem, config.plan, given, progress)
 
 
+def plan_anew(problem: Problem) -> ChosenPlan:
+    """The search's plan or a baseline, for a problem that the caller has made."""
+    return _choose(problem, problem.config.plan, None)
+
+
 def price_plan(
     config: Config,
     graph: Graph,
@@ -178,10 +185,14 @@ def _choose(
                     exact = rival
                 else:
                     baselines[name] = None
+    plan, graph = complete_plan(exact.estimator, exact.estimate), problem.graph
+    price_file = None if problem.config.plan in NAMED_PLANS else _price_file
+    advises = graph.has(Kind.GENERATE) and not graph.staleness.max_age
+    gain = partial(staleness_gain, planner.space, plan, price_file) if advises else None
     return ChosenPlan(
         problem=problem,
         origin=origin,
-        plan=complete_plan(exact.estimator, exact.estimate),
+        plan=plan,
         peak=fullest(exact.estimator, exact.estimate),
         baselines=baselines,
         lower_bound_seconds=lower_bound(planner.space, exact.floors),
@@ -189,7 +200,12 @@ def _choose(
         timed_out=bool(planner.space.left_out or (found and found.timed_out)),
         all_priced=not planner.space.left_out,
         untraced=untraced,
+        find_staleness_gain=gain,
     )
+
+
+def _price_file(problem: Problem) -> Priced:
+    return price(problem, *_read_plan(problem.config, problem.graph, problem.specs))
 
 
 def _propose(planner: Planner) -> tuple[Priced, Found | None]:

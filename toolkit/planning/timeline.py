@@ -47,11 +47,20 @@ def predicted_spans(graph: Graph, plan: Plan) -> list[Span]:
     ]
 
 
+def on_devices(spans: Sequence[Span]) -> list[Span]:
+    """The spans on devices, from the step's first. With a lag, the host begins long before."""
+    own = [span for span in spans if span.devices]
+    begin = min(span.start for span in own if span.start >= 0)
+    return [replace(span, start=span.start - begin) for span in own]
+
+
 def with_neighbours(spans: Sequence[Span], step_seconds: float) -> list[Span]:
     """Adds what the steps before and after do in the same stretch of time."""
     begin, end = min(s.start for s in spans), max(s.end for s in spans)
-    others = []
-    for span, shift in product(spans, (-step_seconds, step_seconds)):
+    # With a lag, a step's actions may lie more than a step apart.
+    others, reach = [], max(1, int((end - begin) / step_seconds)) if step_seconds else 1
+    shifts = [steps * step_seconds for steps in range(-reach, reach + 1) if steps]
+    for span, shift in product(spans, shifts):
         start = max(begin, span.start + shift)
         if (seconds := min(end, span.start + shift + span.seconds) - start) > 1e-9 * end:
             others.append(replace(span, start=start, seconds=seconds, faint=True))

@@ -14,11 +14,11 @@ from conf.schema import Config
 from runtime.stored import read_intact
 from search.costs.profile import Profile
 from search.plan.graph_config import build_graph
-from search.plan.plan import Plan
+from search.plan.plan import Plan, Prediction
 from toolkit.planning.timeline import Span, predicted_spans, traced_spans
 from toolkit.report import run_charts, step
 from toolkit.report.page import write_page
-from toolkit.run_folder.metrics import Line, grouped, highest, read_journal, series, typical
+from toolkit.run_folder.metrics import Line, grouped, highest, read_journal, series, since, typical
 from toolkit.run_folder.run import Run
 from toolkit.run_folder.state import RunState
 from toolkit.run_folder.status import RunStatus, reachable_status
@@ -27,6 +27,7 @@ from toolkit.run_folder.summary import notes_on
 _CURVES = (
     *("reward", "kl", "loss", "accuracy", "margin", "critic_loss", "grad_norm", "entropy"),
     *("clip_share", "sampler_kl", "capped_share", "response_length", "cut_off_share"),
+    "staleness",
 )
 _SAMPLED_STEPS = 5
 
@@ -42,8 +43,9 @@ def _page(run: Run) -> dict[str, Any]:
     if not (config and (run.plan.exists() or lines)):
         return page
     plan, profile = run.stored_plan() or Plan(calls={}), read_intact(run.profile, Profile.load)
-    seconds = plan.predicted.step_seconds
-    measured = typical(lines, "step_seconds")
+    # The prediction is compared only with the steps that it was made for.
+    seconds, planned = plan.predicted.step_seconds, since(lines, plan.predicted.after_step)
+    measured = typical(planned, "step_seconds")
     return {
         **page,
         "config": config,
@@ -53,13 +55,13 @@ def _page(run: Run) -> dict[str, Any]:
         "steps_done": state.step,
         "step_seconds": measured,
         "error": relative_error(seconds, measured),
-        "tokens_per_second": typical(lines, "tokens_per_second"),
-        "peak_memory_gb": highest(lines, "peak_memory_gb"),
-        "realloc_bytes": typical(lines, "realloc_bytes"),
-        **_time(run, config, plan, lines),
-        "actions": _actions(plan, lines),
-        "memory": _memory(config, plan, profile, lines),
-        "curves": _curves(run, lines, seconds),
+        "tokens_per_second": typical(planned, "tokens_per_second"),
+        "peak_memory_gb": highest(planned, "peak_memory_gb"),
+        "realloc_bytes": typical(planned, "realloc_bytes"),
+        **_time(run, config, plan, planned),
+        "actions": _actions(plan, planned),
+        "memory": _memory(config, plan, profile, planned),
+        "curves": _curves(run, lines, plan.predicted),
         "samples": _samples(run, lines),
     }
 
@@ -131,7 +133,7 @@ def _memory(
     return run_charts.memory(plan.predicted.peak_memory_gb, measured, limit)
 
 
-def _curves(run: Run, lines: Sequence[Line], predicted_seconds: float) -> str | None:
+def _curves(run: Run, lines: Sequence[Line], predicted: Prediction) -> str | None:
     parts = sorted({name for line in lines for name in line if name.startswith("reward/")})
     names = [*_CURVES, *(parts if len(parts) > 1 else [])]
     found = {name: curve for name in names if (curve := series(lines, name))}
@@ -143,8 +145,9 @@ def _curves(run: Run, lines: Sequence[Line], predicted_seconds: float) -> str | 
     }
     if pace := series(lines[1:] or lines, "step_seconds"):
         training["step_seconds"] = pace
-        ends = dict.fromkeys([min(pace), max(pace)], predicted_seconds)
-        beside["step_seconds"] = ("predicted", ends)
+        if steps := [each for each in pace if each > predicted.after_step]:
+            ends = dict.fromkeys([min(steps), max(steps)], predicted.step_seconds)
+            beside["step_seconds"] = ("predicted", ends)
     return run_charts.curves(training, beside) if training else None
 
 

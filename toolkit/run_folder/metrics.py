@@ -21,6 +21,11 @@ def read_journal(path: Path) -> Iterator[Line]:
                     yield line
 
 
+def since(lines: Iterable[Line], step: int) -> list[Line]:
+    """The lines of the steps after this one."""
+    return [line for line in lines if line["step"] > step]
+
+
 def series(lines: Sequence[Line], key: str) -> dict[int, float]:
     """A metric by step, where it is a number."""
     return {line["step"]: line[key] for line in lines if isinstance(line.get(key), int | float)}

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from conf.errors import InputError
+from search.plan.plan import Prediction
 from slurm import queue
 from slurm.commands import SlurmError
 from slurm.queue import JobState, Snapshot
@@ -140,8 +141,11 @@ def _progress(run: Run, state: RunState) -> RunStatus:
     if not state.config:
         return status
     steps, progress, plan = state.config.train.steps, run.load_progress(), run.stored_plan()
-    pace = (progress and progress.step_seconds) or (plan.predicted.step_seconds if plan else 0)
-    return replace(status, steps=steps, seconds_left=max(0, steps - state.step) * pace)
+    predicted, left = plan.predicted if plan else Prediction(), max(0, steps - state.step)
+    if progress and progress.step_seconds:
+        predicted = replace(predicted, step_seconds=progress.step_seconds)
+    seconds = predicted.run_seconds(left, from_start=not state.step)
+    return replace(status, steps=steps, seconds_left=seconds)
 
 
 def _in_the_queue(
