@@ -16,6 +16,7 @@ import pytest
 from safetensors.numpy import load
 
 from runtime.checkpoint.manifest import describe, latest_step, published, read_manifest
+from search.plan.plan import load_plan
 from tests.support.cluster import running_cluster
 from tests.support.launches import (
     QUICK,
@@ -193,6 +194,22 @@ def test_a_run_saved_on_four_ranks_goes_on_with_three_and_with_one(cluster, unbr
     for ours, theirs in zip(map(load, run.weights()), map(load, unbroken.weights()), strict=True):
         for name, tensor in theirs.items():
             np.testing.assert_allclose(ours[name], tensor, atol=1e-4)
+
+
+@pytest.mark.slurm
+def test_at_a_requeue_a_run_whose_answers_have_grown_is_planned_again(cluster, tmp_path):
+    run = tmp_path / "run"
+    keys = (*stand_in(tmp_path, "linger,finish"), *SLURM, f"run_dir={run}", "cluster.time=60")
+    lengths = ("generation.max_new_tokens=256", "workload.response_tokens=2", "search.replan=true")
+    job = json.loads(launch(*keys, *lengths, "algorithm=grpo", "json=true").stdout)["job"]
+    until(lambda: document(run / "logs/progress.json"))
+    grown = {"step": 1, "response_length": 200, "response_length_deciles": [200] * 11}
+    (run / "metrics.jsonl").write_text(json.dumps(grown) + "\n")
+    cluster.ask("scontrol", "requeue", job)
+    until(lambda: cluster.hurry(job) or cluster.field(job, "State") == "COMPLETED", pause=0.3)
+    predicted = load_plan(run / "plan.yaml").predicted
+    assert (predicted.after_step, predicted.response_tokens, len(starts(run))) == (1, 200, 2)
+    assert "Answers have grown from 2 to 200 tokens" in status_of(run)["notes"][0]
 
 
 @pytest.mark.slurm
