@@ -146,6 +146,11 @@ def test_planning_reads_lengths_where_it_can_and_needs_no_weights(space):
     assert not check_data_for_planning(space.config(data__path=path, models__actor__path="real-7b"))
 
 
+def test_planning_says_in_a_line_that_the_data_cannot_be_opened(space):
+    with pytest.raises(InputError, match="cannot be used: File name too long"):
+        check_data_for_planning(space.config(data__path="x" * 300 + ".jsonl"))
+
+
 @pytest.mark.parametrize("family", ["Llama", "Mistral", "Qwen2", "Qwen3"])
 def test_what_transformers_saves_passes_the_checks(space, family):
     import transformers

@@ -83,13 +83,13 @@ def reward_reads_text(config: Config) -> bool:
     return real and graph.has(Kind.REWARD) and texts and "reward" not in graph.trained
 
 
-@explaining_os_errors()
 def data_lengths(inputs: Inputs) -> DataLengths:
     """What the planner must know of a checked run's data."""
     rows = Rows(inputs.data)
     return WithHeldOut(rows, Rows(inputs.eval_data)) if inputs.eval_data else rows
 
 
+@explaining_os_errors()
 def check_data_for_planning(config: Config) -> DataLengths | None:
     """The data's rows, where there are data and a tokenizer. No weights are fetched."""
     config = with_defaults(config)
