@@ -129,3 +129,25 @@ def test_a_run_stops_alike_under_any_plan_and_not_under_min_new_tokens(ranks, tm
 def test_settings_that_cannot_work_are_refused_at_launch(keys, message):
     with pytest.raises(InputError, match=message):
         check_inputs(compose(keys))
+
+
+FORCED = {
+    "data.path": "synthetic",
+    "workload.prompt_tokens": 4,
+    "workload.force_lengths": True,
+    "workload.response_tokens": 8,
+    "workload.response_spread": 1,
+}
+
+
+def test_forced_lengths_keep_their_tail_on_synthetic_data(ranks, tmp_path):
+    keys = {"algorithm": "grpo", "generation.max_new_tokens": 30, "train.steps": 1}
+    [step] = train(ranks, tmp_path, FORCED | keys).metrics
+    assert step["response_length_deciles"][-1] == 30
+    assert step["response_length"] == pytest.approx(8, rel=0.2)
+
+
+def test_forced_lengths_must_fit_the_models_positions():
+    keys = FORCED | {"generation.max_new_tokens": 4094}
+    with pytest.raises(InputError, match="come to 4,098 tokens"):
+        check_inputs(compose([f"{name}={value}" for name, value in keys.items()]))

@@ -96,7 +96,7 @@ class DataReader:
         responses = RESPONSES_PER_ROW[self._graph.data]
         if workload.prompt_tokens is None:
             raise InputError("Synthetic prompts have a fixed length: set workload.prompt_tokens.")
-        answer = workload.response_tokens or self._config.generation.max_new_tokens
+        answer = (responses and workload.response_tokens) or self._config.generation.max_new_tokens
         lengths = [workload.prompt_tokens, *[answer] * responses]
         if (longest := lengths[0] + answer) > limits.positions:
             raise InputError(

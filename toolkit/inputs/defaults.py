@@ -50,7 +50,7 @@ def with_defaults(config: Config) -> Config:
 
 def _with_synthetic_lengths(config: Config) -> Config:
     """Makes the run and the plan agree on synthetic answers' length: they run to their limit."""
-    if config.data.path != SYNTHETIC:
+    if config.data.path != SYNTHETIC or config.workload.force_lengths:
         return config
     length = config.workload.response_tokens or config.generation.max_new_tokens
     minimum = min(config.generation.min_new_tokens, length)
