@@ -67,7 +67,8 @@ class StepState:
         # By sample: for each model call the rank with its keys, and for a key of tokens the length.
         self._holders: dict[str, np.ndarray] = {}
         self._lengths: dict[str, np.ndarray] = {}
-        self._generating = [call for call in graph.calls.values() if call.kind is Kind.GENERATE]
+        running = (c for c in graph.calls.values() if step > 0 or c.name in graph.evaluated)
+        self._generating = [call for call in running if call.kind is Kind.GENERATE]
         for call in self._generating:
             # The rounds fill these arrays in place, before any other call reads them.
             rollout = rollouts.of(step, call.name)

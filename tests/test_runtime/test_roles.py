@@ -79,3 +79,16 @@ def test_the_planner_places_a_teacher_as_it_does_a_reference(tmp_path):
         "rate",
         "learn",
     }
+
+
+def test_an_evaluation_reports_nothing_of_answers_that_it_does_not_sample(ranks, tmp_path):
+    (tmp_path / "algorithm").mkdir()
+    (tmp_path / "algorithm/watched.yaml").write_text(
+        "name: watched\nmodule: runtime.algorithms.sft\ndata: completions\ncalls:\n"
+        "  look: {kind: generate, model: ref, writes: {drawn: tokens}}\n"
+        "  learn: {kind: train, model: actor, fn: loss, reads: [response_mask]}\n"
+    )
+    keys = {**KEYS, "algorithm": "watched", "train.steps": 1, "eval.path": "letters"}
+    run = train(ranks, tmp_path / "run", keys, None, [tmp_path])
+    assert "cut_off_share" in run.metrics[0]
+    assert run.evaluations and not any("cut_off_share" in line for line in run.evaluations)
