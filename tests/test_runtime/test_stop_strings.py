@@ -2,6 +2,7 @@
 
 import json
 from random import Random
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -129,6 +130,14 @@ def test_a_run_stops_alike_under_any_plan_and_not_under_min_new_tokens(ranks, tm
 def test_settings_that_cannot_work_are_refused_at_launch(keys, message):
     with pytest.raises(InputError, match=message):
         check_inputs(compose(keys))
+
+
+@pytest.mark.parametrize(("text", "warns"), [("\\n\\n", True), ("\n\n", False)])
+def test_a_line_break_that_was_not_unescaped_brings_a_warning(text, warns):
+    with patch("toolkit.inputs.check.warn") as warn:
+        checked = check_inputs(compose([f'generation.stop=["{text}"]', "reward.try_first=false"]))
+    assert checked.config.generation.stop == [text]
+    assert ("no line break" in str(warn.call_args_list)) == warns
 
 
 FORCED = {

@@ -123,6 +123,11 @@ def _check_all_is_given(config: Config, graph: Graph) -> None:
             "generation.stop needs a tokenizer, and synthetic data has none. Use a file of "
             "prompts, or set generation.stop=[]."
         )
+    if any("\\n" in each for each in config.generation.stop):
+        warn(
+            "generation.stop has a backslash and an n, which match no line break. For one, write "
+            """generation.stop=$'["\\n"]' in bash, or "\\n" in double quotes in a config file."""
+        )
     main = graph.main_model
     if config.models[main].path == TINY and config.data.path not in (LETTERS, SYNTHETIC):
         warn(
