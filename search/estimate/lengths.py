@@ -6,7 +6,6 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from search.costs.curve import Numbers
 from search.plan.workload import LEVELS, lognormal_lengths
 
 
@@ -65,9 +64,6 @@ class Lengths:
         """Evenly spaced quantiles in a random order, so that even a few have the right mean."""
         levels = (random.permutation(count) + 0.5) / count
         return np.interp(levels, LEVELS, self.quantiles).round().astype(int)
-
-    def share_over(self, tokens: Numbers) -> Numbers:
-        return 1 - np.searchsorted(self.quantiles, tokens, side="right") / len(LEVELS)
 
 
 def rebuilt_lengths(deciles: Sequence[float], mean: float, count: int) -> np.ndarray:

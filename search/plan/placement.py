@@ -112,7 +112,7 @@ class Placement:
     """One call's layout, and the settings that trade its speed against its memory."""
 
     layout: Layout
-    # A micro-batch, or a batch of prompts to prefill. A longer sample goes alone.
+    # A micro-batch, or a chunk of prefill. Outside prefill, a longer sample goes alone.
     micro_batch_tokens: int = 4096
     # Activation checkpointing: training keeps only each block's input, and recomputes the rest.
     recompute: bool = False
