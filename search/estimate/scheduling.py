@@ -89,7 +89,7 @@ class ReplicaRound:
         tokens = self._rows(alive) * max(1, prompts.mean - 1) + alive * self.starts
         pairs = self._rows(alive) * prompts.mean_square
         pairs += alive * self.starts * (2 * prompts.mean + self.starts)
-        sequences = float(np.where(self.starts > 0, alive, self._rows(alive)).sum())
+        sequences = float(np.sum(np.where(self.starts > 0, alive, self._rows(alive))))
         return Prefills(
             self.count * sequences, self.count * tokens.sum(), pairs.sum() / tokens.sum()
         )
