@@ -26,6 +26,8 @@ from runtime.transport.requests import Advance, Reply, Request
 from search.plan.graph_config import build_graph
 from search.plan.placement import Layout, Placement
 from search.plan.plan import Plan
+from toolkit.inputs.defaults import with_defaults
+from toolkit.inputs.models import find_specs
 
 _DATA_ROWS = 1_000_000
 Inboxes = dict[int, deque[tuple[int, Bytes]]]
@@ -91,7 +93,7 @@ def simulated_run(path: Path, layout: Layout, keys: Sequence[str]) -> RunContext
         config=config,
         inputs=Inputs(models={}, data=""),
         graph=graph,
-        specs={},
+        specs=find_specs(with_defaults(config)),
         plan=Plan(calls=dict.fromkeys(graph.placed, Placement(layout=layout))),
     )
     use_simulated_data(run)

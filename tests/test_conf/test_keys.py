@@ -92,7 +92,7 @@ def test_a_key_cannot_be_declared_without_its_tags_and_meaning():
 
 
 def test_a_cache_is_named_by_just_the_keys_that_are_tagged_for_it(cache_names):
-    base = Config()
+    base = with_value(Config(), "workload.response_tokens", 8)  # Forced lengths need it.
     before = cache_names(base)
     for name in KEYS.keys() - {"algorithm"}:
         if ".NAME." not in name:

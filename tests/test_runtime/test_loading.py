@@ -68,7 +68,7 @@ def load_models(mpi, path, checkpoint, chunk_bytes):
     settings = {"train": config.train, "seed": config.seed, "bucket_mb": config.runtime.bucket_mb}
     models = ModelRegistry(run.graph, run.plan, run.specs, run.inputs, world.network, **settings)
     files, live = (
-        CheckpointIO(run.folder, world.network, models, {}, keep=1, stored_config={}),
+        CheckpointIO(run.folder, world.network, models, None, {}, keep=1, stored_config={}),
         LiveTensors(),
     )
     with (
