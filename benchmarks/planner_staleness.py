@@ -29,7 +29,7 @@ _GRPO = "cluster=h100 algorithm=grpo"
 
 
 @dataclass(frozen=True)
-class Job:
+class GrpoJob:
     model: str
     gpus: int
     prompts: int
@@ -55,8 +55,8 @@ class Job:
 
 # Each with its target, in seconds a step.
 LONG_TAILED = {
-    Job("qwen2.5-7b", 32, 128, 8, 2, 30000): 62,
-    Job("qwen2.5-32b", 128, 512, 16, 16, 20480): 420,
+    GrpoJob("qwen2.5-7b", 32, 128, 8, 2, 30000): 62,
+    GrpoJob("qwen2.5-32b", 128, 512, 16, 16, 20480): 420,
 }
 # Decoding is priced at the card's whole memory rate. These show how much rests on that.
 _SLOWDOWNS = (1.25, 2.0)
@@ -64,17 +64,17 @@ LIMITS, LIMIT_TARGET = (6000, 30000), 1.25
 
 
 @dataclass(frozen=True)
-class PublishedRun:
+class NemoRun:
     gpus: int
     mean_tokens: int
     seconds: float
 
 
 @dataclass(frozen=True)
-class PublishedRuns:
-    synchronous: PublishedRun
+class NemoRuns:
+    synchronous: NemoRun
     # With generation on half of the GPUs.
-    one_step_off: PublishedRun
+    one_step_off: NemoRun
     generation_tp: int
     training_tp_pp: tuple[int, int]
 
@@ -83,10 +83,8 @@ class PublishedRuns:
 # GRPO with a reference, 64 × 32 samples, minibatches of 512, at most 4,096 tokens. Its training
 # layout for Llama has more numbers than the column has names, and is read as plain dp.
 PUBLISHED = {
-    "llama-3.1-8b": PublishedRuns(
-        PublishedRun(16, 1019, 92.8), PublishedRun(16, 1123, 64.8), 1, (1, 1)
-    ),
-    "qwen3-32b": PublishedRuns(PublishedRun(32, 3251, 376), PublishedRun(64, 3252, 200), 4, (4, 4)),
+    "llama-3.1-8b": NemoRuns(NemoRun(16, 1019, 92.8), NemoRun(16, 1123, 64.8), 1, (1, 1)),
+    "qwen3-32b": NemoRuns(NemoRun(32, 3251, 376), NemoRun(64, 3252, 200), 4, (4, 4)),
 }
 # The source gives neither the prompts' length nor the answers' spread.
 _ASSUMED_PROMPT, _ASSUMED_SPREADS = 128, (0.5, 1.0)
@@ -106,7 +104,7 @@ def searched(keys: str, generation_slowdown: float = 1.0) -> Plan:
     return _finished(Priced(planner.estimator, planner.search().best))
 
 
-def as_published(keys: str, runs: PublishedRuns) -> Plan:
+def as_published(keys: str, runs: NemoRuns) -> Plan:
     """In the source's layouts, with the best micro-batches, recomputation, cache and offload."""
     problem, calls = problem_of(keys), {}
     size = problem.devices // (2 if problem.graph.staleness.lag else 1)
@@ -169,7 +167,7 @@ def show_staleness() -> None:
 def show_limit() -> None:
     print("No KL, 300-token prompts, log-normal answers with a mean of 1,500 and a std of 750.")
     steps = []
-    for job in (Job("qwen3-8b", 8, 256, 8, 1, limit) for limit in LIMITS):
+    for job in (GrpoJob("qwen3-8b", 8, 256, 8, 1, limit) for limit in LIMITS):
         plan = searched(f"{job.keys} train.kl_coef=0 {workload(300, 1500, 0.5)}")
         steps.append(plan.predicted.step_seconds)
         print(f"{job}: {steps[-1]:.1f} s")
@@ -206,8 +204,8 @@ def show_published() -> None:
             )
 
 
-def _published_keys(model: str, run: PublishedRun, spread: float) -> str:
-    job = Job(model, run.gpus, 64, 32, 4, 4096 - _ASSUMED_PROMPT)
+def _published_keys(model: str, run: NemoRun, spread: float) -> str:
+    job = GrpoJob(model, run.gpus, 64, 32, 4, 4096 - _ASSUMED_PROMPT)
     mean = min(
         range(run.mean_tokens, 3 * run.mean_tokens, 10),
         key=lambda n: abs(Lengths.lognormal(n, spread).within(1, job.limit).mean - run.mean_tokens),

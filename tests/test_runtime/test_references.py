@@ -80,6 +80,7 @@ def test_ppo_matches_a_plain_ppo_on_transformers_models(ranks, keys, tmp_path, b
         "reward.fn": f"{reward}:score",
         "reward.workers": 1,
         "reward.try_first": False,
+        "reward.start_early": False,  # The record must be in the samples' order.
         "algorithm.bootstrap": bootstrap,
         "generation.max_new_tokens": 9,
         "generation.samples_per_prompt": 3,
