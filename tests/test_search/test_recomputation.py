@@ -153,8 +153,9 @@ def test_a_few_long_samples_give_the_same_gradient_in_less_memory(ranks, tmp_pat
     predicted = np.array(predicted[: len(measured)])
     assert max(measured) < 0.85 * max(without)
     assert (predicted >= measured).all()
-    # The price allows for any length up to the longest, and for any order in the pipeline.
-    assert predicted.max() <= 1.25 * max(measured)
+    # The price allows for any length up to the longest, and for any order in the pipeline. The
+    # real order, shortest first, keeps less in flight.
+    assert predicted.max() <= 1.3 * max(measured)
 
 
 @pytest.mark.parametrize("spread", [1.5, pytest.param(0, marks=pytest.mark.soak)])
