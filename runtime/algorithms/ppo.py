@@ -66,10 +66,11 @@ def _has_signal(batch: Batch, reward: Tensor, kl: Tensor) -> bool:
     """Whether the rewards differ, or there is a KL penalty beyond rounding.
 
     Otherwise no answer is better than another, and whitening would scale noise up to unit size.
+    A step's only answer has none to equal, and is compared with the critic alone.
     """
     rounding = ROUNDING.get(batch.options.get("dtype", ""), max(ROUNDING.values()))
     penalized = batch.options["kl_coef"] and kl.abs().mean() > rounding
-    return len(reward.unique()) > 1 or bool(penalized)
+    return len(batch) == 1 or len(reward.unique()) > 1 or bool(penalized)
 
 
 def _gae(batch: Batch, rewards: Tensor, values: Tensor) -> Tensor:

@@ -30,6 +30,9 @@ def needed_calls(calls: list[Call], config: Config) -> list[Call]:
     for name, entry in entries.items():
         if not entry or entry.for_module not in (None, config.algorithm["module"]):
             continue
+        # A graph that was built on a built-in one may have renamed its calls.
+        if entry.for_module and not {name, *entry.also_drops} <= kept.keys():
+            continue
         _check_names(name, entry, calls)
         if not any_is_set(entry.needed_by, config, f"{_WHERE}.{name}.needed_by"):
             gone = kept.pop(name).writes

@@ -200,3 +200,10 @@ def test_ppo_whitens_only_where_there_is_more_than_rounding(dtype, gap, rewards,
     options = compose([f"runtime.dtype={dtype}"]).options
     found = ppo.advantages(Batch(keys=keys, lengths=torch.full((4,), 5), options=options))
     assert found["advantages"].std(correction=0) == pytest.approx(std, abs=1e-3)
+
+
+def test_ppo_learns_from_a_steps_only_answer():
+    keys = {"reward": torch.ones(1), "old_values": torch.zeros(5)}
+    options = compose(["train.kl_coef=0"]).options
+    found = ppo.advantages(Batch(keys=keys, lengths=torch.tensor([5]), options=options))
+    assert found["advantages"].std(correction=0) == pytest.approx(1, abs=1e-3)

@@ -34,6 +34,11 @@ def test_the_reference_runs_only_where_it_is_needed(keys, has_reference):
     assert any("ref_logprobs" in call.reads for call in graph.calls.values()) == has_reference
 
 
+def test_a_built_in_graph_whose_reference_call_is_renamed_keeps_it():
+    call = "+algorithm.calls.base={kind:infer,model:ref,writes:{ref_logprobs:logprobs}}"
+    assert "base" in graph_of(f"algorithm=grpo ~algorithm.calls.ref_inf {call}").placed
+
+
 @pytest.mark.parametrize(
     ("entry", "message"),
     [

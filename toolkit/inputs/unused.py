@@ -81,6 +81,8 @@ def _of_generation(config: Config, graph: Graph) -> Iterator[Rule]:
         if config.data.path not in (None, SYNTHETIC):
             names.append("generation.max_new_tokens")
         yield f"{graph.name} generates nothing", names
+    if config.workload.force_lengths:
+        yield "workload.force_lengths decides where answers end", ["generation.stop"]
     if config.generation.temperature == 0 and not config.eval.temperature:
         yield "generation.temperature=0 is greedy", ["generation.top_k", "generation.top_p"]
 
