@@ -37,6 +37,7 @@ from conf.sections import ROLES, Model
 from conf.site import SITE_VARIABLE, site_folder
 
 _TYPES = {"float": "a number", "integer": "a whole number"}
+_STOP_FORM = """generation.stop is a list of quoted strings: generation.stop='["</answer>"]'."""
 
 
 def compose(
@@ -244,6 +245,8 @@ def _as_input_error(error: BaseException, files: ConfigFiles, staging: Path) -> 
         known = f" Choose from {', '.join(error.options)}." if error.options else ""
         return InputError(f"There is no config file {error.missing_cfg_file}.{known}")
     if isinstance(error, OverrideParseException):
+        if error.override.lstrip("+").startswith("generation.stop="):
+            return InputError(_STOP_FORM)
         return InputError(
             f"{error.override} cannot be parsed. Put text with brackets, commas or other signs in "
             """quotes that the shell leaves, as in "cluster.sbatch_args=['--exclude=n[1,2]']"."""
@@ -259,9 +262,13 @@ def _as_input_error(error: BaseException, files: ConfigFiles, staging: Path) -> 
 
 
 def _reword(text: str, source: Path | None) -> str:
+    if found := re.search(r"Ambiguous value for argument '\+*(.*?)'; ", text):
+        return f"{found[1]} has several values. Give one, or use --multirun to run each in turn."
     if not (key := re.search(r"; full_key: (\S+)", text)):
         return text
     name = key[1]
+    if name == "generation.stop" and "not a ListConfig" in text:
+        return _STOP_FORM
     if found := re.search(r"Value (.*?) of type .* converted to (\w+)", text):
         if need := _TYPES.get(found[2].lower()):
             return f"{name} must be {need}, not {found[1]}."

@@ -37,7 +37,6 @@ _FOREIGN_NAMES = {
     "generation.temperature": "temperature",
     "generation.stop": "stop stop_strings stop_sequences",
     "generation.slices": "partial_rollout",
-    "generation.lag": "max_staleness staleness_threshold max_off_policy_threshold",
     "train.steps": "max_steps total_training_steps",
     "train.batch_size": "train_batch_size",
     "train.minibatches": "num_mini_batches steps_per_generation",
@@ -92,6 +91,9 @@ _ADVICE = {
     ),
     "Set train.minibatches, the number of updates that a step is split into.": (
         "ppo_mini_batch_size mini_batch_size"
+    ),
+    "Set generation.lag and generation.slices: tokens are up to lag + slices - 1 steps stale.": (
+        "staleness max_staleness staleness_threshold max_off_policy_threshold rollout.mode"
     ),
     "Set train.warmup_steps, in steps.": "warmup_ratio lr_warmup_steps_ratio warmup_steps_ratio",
     "Set train.kl_coef for the KL penalty, or algorithm.beta with algorithm=dpo.": "beta",

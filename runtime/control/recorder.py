@@ -1,12 +1,14 @@
 """What a run logs: metrics, samples and evaluations, TensorBoard, the trace and its progress."""
 
 import time
+from collections import deque
 from typing import Any, Literal
 
 import numpy as np
 
 from conf.log import log
 from conf.sections import Train
+from runtime.control.drift import DRIFT_STEPS, drift_warning
 from runtime.control.journal import Journal
 from runtime.control.step_state import StepState
 from runtime.control.tensorboard_log import TensorBoardLog
@@ -40,6 +42,8 @@ class Recorder:
         self._trace = Trace(folder.trace)
         self._progress_due = self._trace_due = 0.0
         self._flat_steps, self._stale = 0, graph.staleness.max_age > 0
+        self._recent: deque[dict[str, Any]] = deque(maxlen=DRIFT_STEPS)
+        self._drifting_steps = 0
         folder.save_progress(Progress(state="running", step=last_step))
 
     def add_step(self, batch: StepState, metrics: dict[str, Any]) -> None:
@@ -48,8 +52,10 @@ class Recorder:
         self._tensorboard.add(batch.step, metrics)
         self._trace.add(batch)
         seconds = metrics["step_seconds"]
-        log.info(f"step {batch.step}/{self._steps}  {_brief(metrics)}  {seconds:.2f} s")
+        brief = _brief(metrics, *["sampler_kl"] * self._stale)
+        log.info(f"step {batch.step}/{self._steps}  {brief}  {seconds:.2f} s")
         self._warn_of_flat_rewards(metrics)
+        self._warn_of_drift(metrics)
         self._updates.add(batch.step, metrics)
         if (now := time.monotonic()) >= self._progress_due:
             self._progress_due = now + _PROGRESS_SECONDS
@@ -107,6 +113,14 @@ class Recorder:
                 "generation.temperature and generation.max_new_tokens."
             )
 
+    def _warn_of_drift(self, metrics: dict[str, Any]) -> None:
+        self._recent.append(metrics)
+        if warning := drift_warning(self._recent):
+            self._drifting_steps += 1
+            if self._drifting_steps.bit_count() == 1:  # Ever more seldom.
+                log.warning(warning)
 
-def _brief(metrics: dict[str, Any]) -> str:
-    return "  ".join(f"{n} {metrics[n]:.4g}" for n in _PRINTED if metrics.get(n) is not None)
+
+def _brief(metrics: dict[str, Any], *more: str) -> str:
+    shown = (name for name in (*_PRINTED, *more) if metrics.get(name) is not None)
+    return "  ".join(f"{name} {metrics[name]:.4g}" for name in shown)

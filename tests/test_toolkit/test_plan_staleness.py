@@ -126,3 +126,29 @@ def test_every_staleness_is_planned_on_the_lengths_of_the_jobs_last_run(tmp_path
     write_document(history._file(config()), {"response_deciles": [3.0] * 11})
     assert history.recall(config("generation.slices=4", "generation.lag=1")).response_deciles
     assert not history.recall(config("generation.temperature=0.5")).response_deciles
+
+
+@pytest.mark.parametrize(
+    ("keys", "note"),
+    [
+        ("workload.response_spread=0", "exactly 1,000 tokens"),
+        ("generation.lag=1", "the lag may gain nothing"),
+        ("generation.lag=1", "the first weights sample all of this run"),
+    ],
+)
+def test_a_note_names_what_would_mislead(plan, keys, note):
+    usual = ("plan=heuristic", "generation.slices=2")
+    assert note in plan(*usual, keys) and note not in plan(*usual)
+
+
+@pytest.mark.parametrize(
+    ("key", "advice"),
+    [
+        *((f"generation.stop={v}", "list of quoted strings") for v in ("a", "</a>", "[</a>]")),
+        ("generation.slices=1,4", "^generation.slices=1,4 has several values"),
+        ("generation.staleness=2", "generation.lag and generation.slices"),
+    ],
+)
+def test_a_launch_says_how_to_write_the_keys(key, advice):
+    with pytest.raises(InputError, match=advice):
+        compose([key])

@@ -28,7 +28,7 @@ from toolkit.planning.replanning import find_growth
 from toolkit.report import run_page
 from toolkit.run_folder.run import Run
 from toolkit.run_folder.status import status_of
-from toolkit.run_folder.summary import describe
+from toolkit.run_folder.summary import describe, notes_on
 
 # The plan expects 4 tokens, and a random model's answers are far longer.
 JOB = (
@@ -183,6 +183,20 @@ def test_a_step_that_caught_up_sets_no_pace(tmp_path, lag, staleness, pace):
     recorder.add_step(batch, {"step_seconds": 9.0, "staleness": staleness})
     assert (run.load_progress().step, run.load_progress().step_seconds) == (1, pace)
     recorder.close("stopped", 1)
+
+
+@pytest.mark.parametrize(("staleness", "kl", "warnings"), [(2, 0.3, 3), (2, 0.05, 0), (0, 0.3, 0)])
+def test_a_sampler_that_stays_far_from_the_trainer_is_warned_of(
+    tmp_path, capsys, staleness, kl, warnings
+):
+    config, run = compose(["generation.lag=2"]), Run(tmp_path)
+    recorder = Recorder(run, config.train, build_graph(config), Prediction(), 0)
+    for step in range(1, 10):
+        batch = SimpleNamespace(step=step, logged_samples=[], tasks={})
+        recorder.add_step(batch, {"step_seconds": 1, "staleness": staleness, "sampler_kl": kl})
+    recorder.close("stopped", 9)
+    assert capsys.readouterr().err.count("sampler_kl was over 0.1") == warnings
+    assert len(notes_on(run, run.read_metrics())) == bool(warnings)
 
 
 def test_a_round_that_caught_up_does_not_loosen_the_watchdog(tmp_path, monkeypatch):

@@ -59,7 +59,14 @@ class ChosenPlan:
     @property
     def notes(self) -> list[str]:
         """What the reader must know to trust the figures."""
-        notes = self.input_notes
+        notes, lag = self.input_notes, self.problem.graph.staleness.lag
+        if lag and not self.own_generation_devices:
+            notes.append(
+                "With generation on shared devices, the lag may gain nothing. To see, give "
+                f"toolkit.plan the list generation.lag=0,{lag}."
+            )
+        if lag and lag + 1 >= self.problem.config.train.steps > 1:
+            notes.append(f"With generation.lag={lag}, the first weights sample all of this run.")
         used = {device for each in self.plan.calls.values() for device in each.layout.devices}
         if idle := self.problem.devices - len(used):
             why = "; the search found no gain in more" if self.origin == "search" else ""
@@ -216,7 +223,13 @@ def _length_notes(problem: Problem) -> Iterator[str]:
     if workload.response_tokens is None and not known:
         yield (
             f"Every response is taken to have {limit:,} tokens. "
-            "If they are shorter, set workload.response_tokens."
+            "If they are shorter, set workload.response_tokens and workload.response_spread."
+        )
+    free = generates and not workload.force_lengths and not workload.response_spread
+    if free and (workload.response_tokens or limit) < limit:
+        yield (
+            f"Every response is taken to have exactly {workload.response_tokens:,} tokens. A step "
+            "waits for its longest, so set workload.response_spread too; 1 is a long tail."
         )
     if generates and problem.generated.max > limit:
         yield (

@@ -4,6 +4,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from runtime.control.drift import drift_warning
 from toolkit.run_folder.metrics import read_journal, series
 from toolkit.run_folder.run import Run
 from toolkit.run_folder.state import RunState
@@ -33,7 +34,7 @@ def summary(run: Run, status: RunStatus) -> dict[str, Any]:
 
 
 def notes_on(run: Run, metrics: list[dict[str, Any]]) -> list[str]:
-    """What a reader of the run's results should know: changes on the way, and skipped updates."""
+    """What a reader of the run's results should know: changes on the way, and what went amiss."""
     notes = [f"After step {n['step']}: {n.get('change')}" for n in read_journal(run.changes)]
     skips = (any(v for k, v in line.items() if k.endswith("skipped_updates")) for line in metrics)
     if count := sum(skips):
@@ -41,7 +42,7 @@ def notes_on(run: Run, metrics: list[dict[str, Any]]) -> list[str]:
             f"Updates were skipped in {count} of {len(metrics)} steps: a gradient was not finite, "
             "or no sample had a valid reward."
         )
-    return notes
+    return [*notes, *filter(None, [drift_warning(metrics)])]
 
 
 def describe(run: Run, status: RunStatus) -> str:
