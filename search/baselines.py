@@ -21,15 +21,26 @@ def best_offload(
 ) -> Estimate:
     """Tries offload on the `free` calls, where the plan does not fit or run at its best without."""
     plain = estimator.estimate(candidate)
-    if plain.fits and not any(plain.picks.values()):
-        return plain
     homes = [home for home in estimator.home.values() if free is None or home in free]
+    if plain.fits:  # Only room on the devices of a call that is slowed can gain anything.
+        cramped = _cramped_devices(estimator, plain)
+        homes = [home for home in homes if not cramped.isdisjoint(candidate.layouts[home].devices)]
     estimates = [plain]
     for count in range(1, len(homes) + 1):
         for chosen in combinations(homes, count):
             offload = tuple(given or n in chosen for n, given in enumerate(candidate.offload))
             estimates.append(estimator.estimate(candidate._replace(offload=offload)))
     return min(estimates, key=sort_key)
+
+
+def _cramped_devices(estimator: Estimator, estimate: Estimate) -> set[int]:
+    """Those of the calls that would be faster with more memory."""
+    devices: set[int] = set()
+    for name, layout in zip(estimator.graph.placed, estimate.candidate.layouts, strict=True):
+        seconds = estimator.prices.call(name, layout).options.seconds
+        if seconds[estimate.picks[name]] > seconds[0]:
+            devices.update(layout.devices)
+    return devices
 
 
 def colocated(estimator: Estimator, layout: Layout) -> Estimate:

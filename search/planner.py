@@ -26,6 +26,8 @@ _PINNABLE = ("micro_batch_tokens", "recompute", "recompute_above", "cache_tokens
 _CLOSE = 1.002
 # Successive halving then takes about a sixth of the proposals.
 _PROPOSALS_PER_SEED = 600
+# Of the clock. A mesh size that is left unpriced costs more than the search's last proposals.
+_PRICING_SHARE = 0.7
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ class Planner:
     def space(self) -> Space:
         """The clock cuts short only a search: a baseline that is asked for is found whole."""
         asked = self.problem.config.plan in ("uniform", "split")
-        return Space(self.estimator, lambda: self._spent(0.5) and not asked)
+        return Space(self.estimator, lambda: self._spent(_PRICING_SHARE) and not asked)
 
     @cached_property
     def baselines(self) -> dict[str, Estimate | None]:
