@@ -35,14 +35,14 @@ class DpSplit:
             writer: _cut(ranks[self.samples // (len(self.samples) // len(ranks))], self._bounds)
             for writer, ranks in holders.items()
         }
-        chosen = np.zeros(len(self.samples), bool) if skipped is None else skipped[self.samples]
-        skipping = _cut(self.samples[chosen], np.append(0, chosen.cumsum())[self._bounds])
-        for replica, minibatches in enumerate(self._minibatches):
+        own: dict[str, list[Any]] = {"minibatches": self._minibatches, "rows": self._rows}
+        if skipped is not None:
+            chosen = skipped[self.samples]
+            own["skipped"] = _cut(self.samples[chosen], np.append(0, chosen.cumsum())[self._bounds])
+        for replica in range(len(self._rows)):
             yield {
-                "minibatches": minibatches,
-                "rows": self._rows[replica],
+                **{name: values[replica] for name, values in own.items()},
                 "holders": {writer: ranks[replica] for writer, ranks in held.items()},
-                **({} if skipped is None else {"skipped": skipping[replica]}),
             }
 
 

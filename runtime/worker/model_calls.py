@@ -54,7 +54,7 @@ class ModelCalls:
 
     def _infer(self, stage: Stage, loader: BatchLoader) -> tuple[Columns, Reply]:
         loss_head = self._loss_head(stage.mesh, loader)
-        [batches] = self._micro_batches(loader, loss_head)
+        [batches] = self._micro_batches(loader, loader.units(loss_head.samples))
         infer(stage, loss_head, batches)
         if not stage.mesh.keeps_results:
             return {}, Reply()
@@ -63,11 +63,12 @@ class ModelCalls:
     def _train(self, mesh: Mesh, loader: BatchLoader) -> Reply:
         model = loader.call.model or ""
         loss_head = self._loss_head(mesh, loader)
-        minibatches = self._micro_batches(loader, loss_head)
+        units = loader.units(loss_head.samples)
+        minibatches = self._micro_batches(loader, units)
         peak = self.lrs[model]
         lr = learning_rate(self.train, self.train.lr if peak is None else peak, loader.request.step)
         counts = mesh.keeps_results and loader.request.skipped
-        skipped = self._micro_batches(loader, loss_head, skipped=True) if counts else ()
+        skipped = self._micro_batches(loader, units, skipped=True) if counts else ()
         overall = self.models.trainers[model].train(loss_head, minibatches, lr, skipped)
         reply = Reply(means=loss_head.results.metrics() if mesh.keeps_results else {})
         # The loss is a mean of the minibatches' means, which every rank knows.
@@ -78,14 +79,14 @@ class ModelCalls:
         return reply
 
     def _micro_batches(
-        self, loader: BatchLoader, loss_head: LossHead, *, skipped: bool = False
+        self, loader: BatchLoader, minibatches: list[list[Unit]], *, skipped: bool = False
     ) -> list[list[list[Unit]]]:
         """For each minibatch, the micro-batches of the samples that it runs, or that it skips."""
         max_tokens = self.placements[loader.call.name].micro_batch_tokens
         skips = set(loader.request.skipped)
         return [
             micro_batches([u for u in units if (u.samples[0] in skips) == skipped], max_tokens)
-            for units in loader.units(loss_head.samples)
+            for units in minibatches
         ]
 
     def _loss_head(self, mesh: Mesh, loader: BatchLoader) -> LossHead:
