@@ -69,3 +69,8 @@ def scores(model, prompt, response):
 
     hidden = model.model(torch.tensor([[*prompt, *response]])).last_hidden_state
     return model.score(hidden)[0, len(prompt) - 1 :, 0]
+
+
+def save_with_many_ends(folder, **settings):
+    """Many end tokens give answers of many lengths."""
+    return save_tiny(folder, vocab_size=301, eos_token_id=[2, *range(270, 290)], **settings)

@@ -5,7 +5,7 @@ import pytest
 from conf.compose import compose
 from conf.errors import InputError
 from search.plan.graph_config import build_graph
-from tests.support.models import save_tiny
+from tests.support.models import save_with_many_ends
 from tests.support.runs import at, difference, train
 from tests.support.shared import ROOT
 
@@ -26,10 +26,9 @@ def keys(tmp_path_factory):
     folder = tmp_path_factory.mktemp("inputs")
     (folder / "rows.txt").write_text("\n".join("abcdefgh"[n:] for n in range(6)))
     (folder / "reward.py").write_text(REWARD)
-    spec = {"vocab_size": 301, "eos_token_id": [2, *range(270, 290)]}
     return {
         "algorithm": "grpo",
-        "models.actor.path": save_tiny(folder / "actor", **spec),
+        "models.actor.path": save_with_many_ends(folder / "actor"),
         "data.path": folder / "rows.txt",
         "reward.fn": f"{folder}/reward.py:score",
         "reward.try_first": False,

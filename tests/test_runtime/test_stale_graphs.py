@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.models import save_tiny
+from tests.support.models import save_with_many_ends
 from tests.support.runs import at, difference
 from tests.support.stale_runs import train_watched
 
@@ -73,12 +73,10 @@ def test_a_stopped_run_on_separate_devices_equals_an_unbroken_one(ranks, tmp_pat
     (folder / "own.yaml").write_text(f"name: own\nmodule: own.py\ndata: {data}\ncalls:{calls}")
     rows = ({"prompt": "abcdefgh"[n:], "completion": "ijk" * (n + 1)} for n in range(7))
     (path := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    # Many end tokens give answers of many lengths.
-    spec = {"vocab_size": 301, "eos_token_id": [2, *range(270, 290)]}
     keys = {
         "algorithm": "own",
-        "models.actor.path": save_tiny(tmp_path / "actor", **spec),
-        "models.teacher.path": save_tiny(tmp_path / "teacher", seed=3, **spec),
+        "models.actor.path": save_with_many_ends(tmp_path / "actor"),
+        "models.teacher.path": save_with_many_ends(tmp_path / "teacher", seed=3),
         "data.path": path,
         "eval.path": path,
         "eval.every_steps": 2,

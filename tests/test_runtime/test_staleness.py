@@ -9,7 +9,7 @@ from conf.schema import Config
 from runtime.checkpoint.manifest import parse_manifest, published
 from runtime.context import RunContext
 from runtime.data.rows import rows_for_step
-from tests.support.models import load, logprobs, save_tiny
+from tests.support.models import load, logprobs, save_with_many_ends
 from tests.support.runs import at, difference
 from tests.support.shared import ROOT
 from tests.support.stale_runs import train_watched
@@ -40,11 +40,9 @@ def keys(tmp_path_factory):
     (folder / "reward.py").write_text(
         "def score(completion_ids, **rest):\n    return [sum(ids) % 7 for ids in completion_ids]\n"
     )
-    # Many end tokens give answers of many lengths.
-    spec = {"vocab_size": 301, "eos_token_id": [2, *range(270, 290)]}
     return {
         "algorithm": "grpo",
-        "models.actor.path": save_tiny(folder / "actor", **spec),
+        "models.actor.path": save_with_many_ends(folder / "actor"),
         "data.path": folder / "rows.txt",
         "reward.fn": f"{folder}/reward.py:score",
         "reward.try_first": False,

@@ -134,7 +134,7 @@ def test_no_length_up_to_the_limit_needs_more_memory_than_priced(tmp_path, monke
 
 
 @pytest.mark.parametrize(
-    "layout", [{"tp": 2, "pp": 2}, pytest.param({"pp": 3}, marks=pytest.mark.soak)]
+    "layout", [{}, {"tp": 2, "pp": 2}, pytest.param({"pp": 3}, marks=pytest.mark.soak)]
 )
 def test_a_few_long_samples_give_the_same_gradient_in_less_memory(ranks, tmp_path, layout):
     lengths = [400, 150, 90, 400, 220, *range(5, 60, 5)]
@@ -172,5 +172,4 @@ def test_generated_answers_of_any_lengths_fit_the_priced_memory(ranks, tmp_path,
     run = train(ranks, tmp_path / "run", keys, plan)
     [measured] = run.column("memory_gb")
     predicted = priced(keys, load_plan(run.folder.plan)).plan.predicted.peak_memory_gb
-    print(np.array(predicted) / measured, run.column("response_length"))
     assert (np.array(predicted[:4]) >= measured[:4]).all()
