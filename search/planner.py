@@ -20,7 +20,6 @@ from search.plan.plan import Plan
 from search.seeding import seeds
 from search.space import Space
 
-BASELINES = ("heuristic", "uniform", "split")
 _PINNABLE = ("micro_batch_tokens", "recompute", "recompute_above", "cache_tokens")
 # The search ends this close to the lower bound.
 _CLOSE = 1.002

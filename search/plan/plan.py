@@ -11,6 +11,9 @@ from search.plan.graph import Graph
 from search.plan.model.spec import ModelSpec
 from search.plan.placement import Layout, Placement
 
+# The values of `plan=` that name no file.
+BASELINES = ("heuristic", "uniform", "split")
+NAMED_PLANS = ("search", *BASELINES)
 # What a plan file may say about a call.
 _TYPES = {
     each.name: each.type for each in fields(Layout) + fields(Placement) if each.type != Layout

@@ -14,6 +14,7 @@ from profiler import cache
 from runtime.stored import read_intact
 from search.costs.datasheet import datasheet
 from search.costs.profile import Profile
+from search.plan.plan import NAMED_PLANS
 from slurm.commands import SlurmError
 from toolkit.campaign.cells import Cell
 from toolkit.campaign.ledger import Campaign, Ledger
@@ -21,7 +22,7 @@ from toolkit.campaign.shared_plans import SharedPlans
 from toolkit.inputs.check import Checked
 from toolkit.lifecycle import pipeline, profile_job, stages
 from toolkit.lifecycle.resume import check_resume, with_kept_settings
-from toolkit.planning.selection import NAMED_PLANS, NoFit
+from toolkit.planning.selection import NoFit
 from toolkit.run_folder.metrics import grouped
 from toolkit.run_folder.run import Run, RunError
 from toolkit.run_folder.state import RunState

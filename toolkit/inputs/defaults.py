@@ -9,6 +9,7 @@ from runtime.data.builtin import LETTERS, SYNTHETIC
 from runtime.rewards.specs import RewardSpec, read_specs
 from search.plan.graph import Kind
 from search.plan.graph_config import build_graph
+from search.plan.plan import NAMED_PLANS
 from toolkit.inputs.hub import is_hub_name
 from toolkit.inputs.models import TINY, explaining_os_errors, is_shape_name
 
@@ -42,7 +43,7 @@ def with_defaults(config: Config) -> Config:
         ),
         eval=replace(config.eval, path=_absolute(config.eval.path, LETTERS, SYNTHETIC)),
         reward=replace(reward, fn=functions[0] if len(functions) == 1 else functions or None),
-        plan=str(_absolute(config.plan, "search", "heuristic", "uniform", "split")),
+        plan=str(_absolute(config.plan, *NAMED_PLANS)),
         profile=str(_absolute(config.profile, "auto", "datasheet")),
         cache_dir=_absolute(config.cache_dir),
     )

@@ -8,7 +8,7 @@ from conf.schema import KEYS, Config, tags_of
 from runtime.data.builtin import SYNTHETIC
 from runtime.rewards.specs import read_specs
 from search.plan.graph import RESPONSES_PER_ROW, Graph, Kind
-from search.plan.plan import Plan
+from search.plan.plan import NAMED_PLANS, Plan
 
 # Why keys are idle, and their names. A name that ends in a dot is a section.
 Rule = tuple[str, list[str]]
@@ -161,7 +161,7 @@ def _of_the_job(config: Config, graph: Graph) -> Iterator[Rule]:
         yield "cluster.search_job is false", ["cluster.search_partition"]
     if not graph.has(Kind.GENERATE) or config.workload.force_lengths:
         yield "no answers can grow in this run", ["search.replan"]
-    if config.plan not in ("search", "heuristic", "uniform", "split"):
+    if config.plan not in NAMED_PLANS:
         yield "a plan file is kept as it is written", ["search.replan"]
     if config.plan != "search":
         yield "only plan=search searches", ["search.proposals", "search.early_stop"]

@@ -14,11 +14,10 @@ from runtime.data.cache import is_whole
 from runtime.folder import Inputs
 from runtime.stored import with_retries
 from search.plan.graph import Graph
-from search.plan.plan import Plan, check_plan, fit_plan, load_user_plan
+from search.plan.plan import NAMED_PLANS, Plan, check_plan, fit_plan, load_user_plan
 from toolkit.inputs.check import Checked
 from toolkit.lifecycle import sources
 from toolkit.lifecycle.sources import Sources
-from toolkit.planning.selection import NAMED_PLANS
 from toolkit.run_folder.run import Run
 from toolkit.run_folder.state import RunState
 from toolkit.terminal.text import listed, spell_value

@@ -19,8 +19,8 @@ from search.exact.memory import Untraceable
 from search.exact.pricing import corrected, exactly
 from search.plan.graph import Graph, Kind
 from search.plan.model.spec import ModelSpec
-from search.plan.plan import Plan, check_plan, load_user_plan
-from search.planner import BASELINES, Found, Planner, Priced, price
+from search.plan.plan import BASELINES, NAMED_PLANS, Plan, check_plan, load_user_plan
+from search.planner import Found, Planner, Priced, price
 from search.staleness_gain import staleness_gain
 from slurm.environment import python_module
 from toolkit.inputs.unused import unused_in_plan, unused_keys
@@ -29,7 +29,7 @@ from toolkit.planning.chosen_plan import ChosenPlan, refused_lengths
 from toolkit.planning.history import recall
 
 Specs = dict[str, ModelSpec]
-NAMED_PLANS, _PROFILES = ("search", *BASELINES), ("auto", "datasheet")
+_PROFILES = ("auto", "datasheet")
 _MAX_PROPOSALS = 6
 
 
