@@ -10,6 +10,7 @@ import pytest
 from conf.compose import compose
 from conf.schema import Config
 from conf.sections import WatchdogConfig
+from runtime.context import RunContext
 from runtime.control import watchdog
 from runtime.control.background import HangError
 from runtime.control.dispatch import Completion, Task
@@ -221,3 +222,13 @@ def test_a_campaign_plans_each_staleness_by_itself(tmp_path, capsys):
     cells = json.loads(capsys.readouterr().out)["cells"]
     steps = [cell["predicted_gpu_hours"] for cell in cells]
     assert steps[::2] == steps[1::2] and len({*steps}) == 4
+
+
+def test_planning_again_counts_held_out_prompts_in_memory(tmp_path):
+    (held_out := tmp_path / "held_out.txt").write_text("ab" * 100)
+    checked = stages.check(compose([*JOB, f"eval.path={held_out}", f"run_dir={tmp_path}/r"]))
+    plan = Plan(calls=dict.fromkeys(checked.graph.placed, at()))
+    record(run := stages.write_run(checked, plan, pipeline.profile_job.find_profile(checked)), 30)
+    growth = replanning.Growth(step=1, tokens_before=4, lines=run.read_metrics())
+    problem = replanning._with_own_lengths(RunContext.open(run, checked.config), growth)
+    assert problem.prompts.max >= 200

@@ -10,8 +10,9 @@ from search.calibration import calibrate, observed_lengths
 from search.costs.profile import Profile
 from search.estimate.prediction import complete_plan
 from search.estimate.problem import Problem
-from search.plan.plan import Plan, Prediction
+from search.plan.plan import NAMED_PLANS, Plan, Prediction
 from search.planner import price
+from toolkit.inputs.check import data_lengths
 from toolkit.planning import selection
 from toolkit.planning.history import is_comparable
 from toolkit.run_folder.metrics import Line, since
@@ -46,7 +47,7 @@ def find_growth(config: Config, predicted: Prediction, run: Run, step: int) -> G
     A plan that knew no lengths took every answer to reach the limit. So the newest answers are
     compared with the plan's length or with the first ones under that plan, whichever are shorter.
     """
-    free = config.plan in selection.NAMED_PLANS and not config.workload.force_lengths
+    free = config.plan in NAMED_PLANS and not config.workload.force_lengths
     if not (config.search.replan and free and predicted.response_tokens):
         return None
     own = since(run.read_metrics(), predicted.after_step)
@@ -88,8 +89,9 @@ def replan(run: Run, growth: Growth, host_gb: float) -> tuple[Plan, str]:
 
 def _with_own_lengths(context: RunContext, growth: Growth) -> Problem:
     config, profile = context.config, Profile.load(context.folder.profile)
+    rows = data_lengths(context.inputs)
     problem = Problem(
-        config=config, graph=context.graph, specs=context.specs, profile=profile, data=context.rows
+        config=config, graph=context.graph, specs=context.specs, profile=profile, data=rows
     )
     # What the user expected of the lengths gives way to what the run has shown.
     problem = changed(problem, "workload", response_tokens=None, response_spread=0.0)
