@@ -1,5 +1,6 @@
 """The whole configuration as frozen values, and its keys by their dotted names."""
 
+import math
 import re
 from dataclasses import asdict, dataclass, field
 from operator import attrgetter
@@ -10,6 +11,7 @@ from conf.cluster_keys import Cluster
 from conf.errors import InputError
 from conf.files import read_as, write_document
 from conf.keys import Tag, flatten, key, walk
+from conf.log_keys import Log
 from conf.sections import (
     ROLES,
     Checkpoint,
@@ -47,6 +49,8 @@ class Config:
     """`ppo`, `grpo`, `remax`, `dpo`, `sft`, `rm` or your own; `algorithm.NAME` sets an option."""
     run_dir: str | None = key(None, Tag.LAUNCH | Tag.JOB | Tag.SHARED)
     """The run's folder. Unset: a new one under `runs/`."""
+    from_checkpoint: str | None = key(None, Tag.FREE)
+    """`RUN_DIR/checkpoints/step-N`: a new run with its own settings starts there, at N + 1."""
     seed: int = key(0, Tag.FIXED | Tag.SHARED, min=0)
     """Fixes data order, sampling and the search."""
     plan: str = key("search", Tag.REPLAN)
@@ -70,6 +74,7 @@ class Config:
     train: Train = field(default_factory=Train)
     eval: Eval = field(default_factory=Eval)
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
+    log: Log = field(default_factory=Log)
     search: Search = field(default_factory=Search)
     workload: Workload = field(default_factory=Workload)
     watchdog: WatchdogConfig = field(default_factory=WatchdogConfig)
@@ -105,6 +110,11 @@ class Config:
     @property
     def element_bytes(self) -> int:
         return ELEMENT_BYTES[self.dtype]
+
+    @property
+    def rows_per_step(self) -> int:
+        """The rows that a step draws, of which it trains `train.batch_size`."""
+        return math.ceil(round(self.train.batch_size * self.train.oversample, 6))
 
     @property
     def options(self) -> dict[str, Any]:

@@ -23,8 +23,11 @@ class Model:
 
 @dataclass(frozen=True, kw_only=True)
 class Data:
-    path: str | None = key(None, Tag.HISTORY)
-    """A data file, a pattern with `*`, `letters` (the demo's task) or `synthetic`."""
+    path: Any = key(None, Tag.HISTORY)
+    """A data file, a pattern with `*`, a `save_to_disk` folder, `hf:NAME[:CONFIG]:SPLIT`, `letters`
+    (the demo's task) or `synthetic`; or a list of them."""
+    weights: list[float] = key([], Tag.FIXED | Tag.HISTORY)
+    """For a list, each entry's share of the rows that are drawn. Unset: by their sizes."""
     format: str | None = key(
         None, Tag.TOKENS | Tag.DATA_FILE, choices=("json", "csv", "unquoted_tsv", "parquet", "text")
     )
@@ -66,6 +69,8 @@ class Reward:
     `classifier:MODEL[:LABEL]`; or a list of them."""
     weights: list[float] = key([], Tag.REWARD_FN)
     """A weight for each function. Unset: 1 each."""
+    kwargs: dict[str, Any] = key({}, Tag.REWARD_FN)
+    """Arguments for the functions, as in `{tolerance: 0.01}`. Each gets those that it takes."""
     model_weight: float = key(1.0, Tag.REPLAN)
     """The weight of the reward model's score."""
     timeout_seconds: float = key(60.0, Tag.REWARD_FN, above=0)
@@ -119,8 +124,13 @@ class Generation:
 class Train:
     steps: int = key(100, Tag.SHARED, min=1)
     """Steps in the whole run."""
+    passes: float | None = key(None, Tag.FREE, above=0)
+    """The run's length in passes over the data, which others call epochs. It sets `train.steps`."""
     batch_size: int = key(16, Tag.FIXED | Tag.HISTORY, min=1)
     """Rows of data in a step, whatever the plan."""
+    oversample: float = key(1.0, Tag.FIXED | Tag.HISTORY | Tag.SAMPLING, min=1)
+    """Dynamic sampling: rows drawn for each one that is trained. Groups whose rewards are all equal
+    are dropped first."""
     minibatches: int = key(1, Tag.REPLAN | Tag.HISTORY, min=1)
     """Optimizer updates that a step's samples are split into."""
     epochs: int = key(1, Tag.REPLAN | Tag.HISTORY, min=1)
@@ -155,12 +165,12 @@ class Train:
 
 @dataclass(frozen=True, kw_only=True)
 class Eval:
-    path: str | None = key(None, Tag.REPLAN)
-    """Held-out data, in any form that `data.path` takes."""
+    path: Any = key(None, Tag.REPLAN)
+    """Held-out data, in any form that `data.path` takes. Each entry of a list is scored apart."""
     every_steps: int = key(10, Tag.FREE, min=1)
     """Steps between evaluations; also before and after the run."""
     max_rows: int | None = key(None, Tag.FREE, min=1)
-    """Use only this many first rows."""
+    """Use only this many first rows of each set."""
     temperature: float | None = key(None, Tag.SAMPLING, min=0)
     """Unset: `generation.temperature`."""
 
@@ -173,6 +183,8 @@ class Checkpoint:
     """The longest time between checkpoints; 0 is off."""
     keep: int = key(2, Tag.SHARED, min=1)
     """Checkpoints to keep."""
+    keep_best: str | None = key(None, Tag.FREE)
+    """Also keep the checkpoint with the best value of this held-out metric, such as `reward`."""
     final: bool = key(True, Tag.SHARED)
     """Save and export after the last step. Benchmarks turn this off."""
     export_dtype: str | None = key(None, Tag.SHARED, choices=("float32", "bfloat16"))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from conf.schema import Config
-from runtime.data.rows import Rows, rows_for_step
+from runtime.data.rows import Rows
 from runtime.folder import Inputs, RunFolder
 from search.plan.graph import Graph
 from search.plan.graph_config import build_graph
@@ -73,7 +73,7 @@ class RunContext:
         config, size = self.config, self.config.train.batch_size
         if step < 0:
             return range(len(self.eval_rows))[(-step - 1) * size :][:size]
-        return rows_for_step(len(self.rows), size, config.seed, step, config.data.shuffle)
+        return self.rows.for_step(size, config.seed, step, config.data.shuffle)
 
     def open_data(self) -> list[Rows]:
         return [self.rows, *([self.eval_rows] if self.inputs.eval_data else [])]

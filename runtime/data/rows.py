@@ -32,6 +32,8 @@ class Summary:
     end_tokens: list[int]
     # What the user should hear each time, such as how many rows were dropped.
     notes: list[str] = field(default_factory=list)
+    # For a list of data sets, which lie end to end: each one's short name and rows.
+    parts: dict[str, int] = field(default_factory=dict)
 
     def save(self, folder: Path) -> None:
         write_document(folder / SUMMARY, asdict(self))
@@ -82,6 +84,9 @@ class Rows:
     def response_mask(self, row: int, j: int) -> np.ndarray:
         """True for the tokens to learn: those of the assistant's turns."""
         return self._part(MASK, "u1", row, 1 + j).astype(bool)
+
+    def for_step(self, batch_size: int, seed: int, step: int, shuffle: bool) -> list[int]:
+        return rows_for_step(len(self), batch_size, seed, step, shuffle)
 
     def by_step(self, steps: int, batch_size: int, seed: int, shuffle: bool) -> np.ndarray:
         """`rows_for_step`, for all of a run's steps."""
