@@ -51,6 +51,7 @@ class Recipe:
         # The file counts by its content, and the date only where the template prints it.
         tagged = (name for name in vars(self.settings) if Tag.TOKENS in tags_of(f"data.{name}"))
         settings = vars(Data()) | {name: getattr(self.settings, name) for name in tagged}
+        del settings["weights"]  # Entries from before that key keep their names.
         tokens = (self.tokenizer.fingerprint, self.tokenizer.template, self.end_tokens)
         limits = self.limits
         # A change of generation.max_new_tokens matters only where it leaves a prompt less room.

@@ -3,8 +3,9 @@
 import json
 import os
 import weakref
+from bisect import bisect_right
 from dataclasses import asdict, dataclass, field
-from functools import lru_cache
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ import numpy as np
 
 from conf.errors import InputError
 from conf.files import read_as, write_document
+from runtime.data.columns import cell
+from runtime.data.order import RowOrder
 
 SUMMARY, INDEX, TOKENS, MASK = "rows.json", "index.bin", "tokens.bin", "mask.bin"
 RECORDS = "records.jsonl"
@@ -34,6 +37,8 @@ class Summary:
     notes: list[str] = field(default_factory=list)
     # For a list of data sets, which lie end to end: each one's short name and rows.
     parts: dict[str, int] = field(default_factory=dict)
+    # Each part's weight. Empty: the parts are shuffled together.
+    weights: list[float] = field(default_factory=list)
 
     def save(self, folder: Path) -> None:
         write_document(folder / SUMMARY, asdict(self))
@@ -47,6 +52,12 @@ class Record:
     place: str
     prompt: Prompt
     columns: dict[str, Any]
+
+    @property
+    def data_source(self) -> str | None:
+        """verl's column for the data set that a row came from. None if it is missing or empty."""
+        value = cell(self.columns, "data_source")
+        return None if value in (None, "") or value != value else str(value)
 
 
 class Rows:
@@ -62,6 +73,10 @@ class Rows:
         self._lengths = index[:, 2:]
         self.prompt_lengths = self._lengths[:, 0]
         self.response_lengths = self._lengths[:, 1:]
+        sizes = [*self.summary.parts.values()] or [len(self)]
+        self.order = RowOrder(sizes, self.summary.weights)
+        # The first row of each entry of a list.
+        self.part_starts = [0, *accumulate(sizes[:-1])]
         self._descriptors: dict[str, int] = {}
         for name in (TOKENS, RECORDS, *([MASK] if self.summary.responses else [])):
             self._descriptors[name] = os.open(self.folder / name, os.O_RDONLY)
@@ -86,18 +101,26 @@ class Rows:
         return self._part(MASK, "u1", row, 1 + j).astype(bool)
 
     def for_step(self, batch_size: int, seed: int, step: int, shuffle: bool) -> list[int]:
-        return rows_for_step(len(self), batch_size, seed, step, shuffle)
+        """A step's rows; steps count from 1. A batch runs on into the next epoch, dropping none."""
+        draws = (step - 1) * batch_size, step * batch_size
+        return [*map(int, self.order.rows(*draws, seed, shuffle))]
 
     def by_step(self, steps: int, batch_size: int, seed: int, shuffle: bool) -> np.ndarray:
-        """`rows_for_step`, for all of a run's steps."""
-        count, taken = len(self), steps * batch_size
-        epochs = range(-(-taken // count))
-        orders = [_order(count, seed, epoch) if shuffle else np.arange(count) for epoch in epochs]
-        return np.concatenate(orders)[:taken].reshape(steps, batch_size)
+        """`for_step`, for all of a run's steps."""
+        return self.order.rows(0, steps * batch_size, seed, shuffle).reshape(steps, batch_size)
+
+    def part_name(self, row: int) -> str | None:
+        """The name of the list's entry that holds the row. None without a list."""
+        names = [*self.summary.parts]
+        return names[bisect_right(self.part_starts, row) - 1] if names else None
 
     def record(self, row: int) -> Record:
         start = self._record_ends[row - 1] if row else 0
-        return Record(*json.loads(self._read(RECORDS, start, self._record_ends[row] - start)))
+        place, *content = json.loads(self._read(RECORDS, start, self._record_ends[row] - start))
+        # Files of one name, such as test.parquet, are told apart.
+        if (name := self.part_name(row)) and name not in place:
+            place = f"{name}: {place}"
+        return Record(place, *content)
 
     def _part(self, name: str, dtype: str, row: int, part: int) -> np.ndarray:
         lengths, width = self._lengths[row].tolist(), np.dtype(dtype).itemsize
@@ -112,12 +135,6 @@ class Rows:
 
 
 def rows_for_step(count: int, batch_size: int, seed: int, step: int, shuffle: bool) -> list[int]:
-    """A step's rows; steps count from 1. A batch runs on into the next epoch, dropping none."""
-    places = (divmod(each, count) for each in range((step - 1) * batch_size, step * batch_size))
-    return [int(_order(count, seed, epoch)[at]) if shuffle else at for epoch, at in places]
-
-
-@lru_cache(maxsize=2)
-def _order(count: int, seed: int, epoch: int) -> np.ndarray:
-    # NumPy promises that RandomState's stream never changes, so a run resumes across upgrades.
-    return np.random.RandomState([*divmod(seed % 2**64, 2**32), epoch]).permutation(count)
+    """`Rows.for_step` for one data set of `count` rows."""
+    draws = (step - 1) * batch_size, step * batch_size
+    return [*map(int, RowOrder([count]).rows(*draws, seed, shuffle))]

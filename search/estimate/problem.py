@@ -21,6 +21,8 @@ from search.plan.workload import LEVELS
 GB = 1e9
 # A run that has more samples than this is priced by the whole data set.
 _MAX_SAMPLES_FOLLOWED = 1_000_000
+# So many rows stand for data sets that are drawn by weights.
+_WEIGHTED_DRAWS = 100_000
 # A call that skips all its samples still reduces gradients and updates the weights.
 _LEAST_WORKED = 0.1
 
@@ -206,6 +208,8 @@ class Problem:
         taken = part(data) if self._rows_by_step is None else part(data)[self._rows_by_step]
         others = part(data.held_out) if isinstance(data, WithHeldOut) else taken
         shortest, longest = min(taken.min(), others.min()), max(taken.max(), others.max())
+        if self._rows_by_step is None and self.config.data.weights:
+            taken = taken[data.by_step(1, _WEIGHTED_DRAWS, 0, True)[0]]
         return Lengths.of(taken).within(int(shortest), int(longest))
 
     @cached_property

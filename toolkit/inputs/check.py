@@ -43,7 +43,7 @@ def check_inputs(config: Config, keep_tied: Collection[str] = ()) -> Checked:
     with load_rewards(config, graph) as workers:
         models = check_models(config, graph, keep_tied)
         reader = DataReader(config, graph, models)
-        rows = {"data.path": reader.read("data.path", str(config.data.path))}
+        rows = {"data.path": reader.read("data.path", config.data.path)}
         if config.eval.path:
             rows["eval.path"] = reader.read("eval.path", config.eval.path, config.eval.max_rows)
         for key, each in rows.items():
@@ -100,7 +100,7 @@ def check_data_for_planning(config: Config) -> DataLengths | None:
     if not has_tokenizer(models[graph.main_model].folder):
         return None
     reader = DataReader(config, graph, models)
-    rows = reader.read("data.path", str(config.data.path))
+    rows = reader.read("data.path", config.data.path)
     if not config.eval.path:
         return rows
     return WithHeldOut(rows, reader.read("eval.path", config.eval.path, config.eval.max_rows))

@@ -5,6 +5,8 @@ from conf.schema import Config
 from conf.site import cache_folder
 from runtime.data.builtin import SYNTHETIC, SYNTHETIC_ROWS, synthetic_rows
 from runtime.data.chat import warn_of_a_foreign_template, with_template
+from runtime.data.entries import read_entries, short_names
+from runtime.data.joined import join
 from runtime.data.limits import Limits
 from runtime.data.prepare import Recipe, prepare
 from runtime.data.rows import Rows
@@ -54,23 +56,29 @@ class DataReader:
                 scored=main.spec.scores,
             )
 
-    def read(self, key: str, path: str, max_rows: int | None = None) -> Rows:
-        if path == SYNTHETIC:
+    def read(self, key: str, path: str | list[str], max_rows: int | None = None) -> Rows:
+        """The first `max_rows` rows of each entry of `path`, end to end."""
+        entries, training = read_entries(key, path), key == "data.path"
+        if entries == [SYNTHETIC]:
             return self._synthetic(max_rows or SYNTHETIC_ROWS)
         if self.recipe is None:
             raise InputError(
-                f"{key}={path} needs a tokenizer, and {self._main.key} ({self._main.folder}) "
+                f"{key}={entries[0]} needs a tokenizer, and {self._main.key} ({self._main.folder}) "
                 "has none in use. Add its tokenizer.json, or use `synthetic` data for a benchmark."
             )
-        rows = Rows(prepare(key, path, self.recipe, self._cache, max_rows))
+        parts = [Rows(prepare(key, each, self.recipe, self._cache, max_rows)) for each in entries]
         tokenizer = self.recipe.tokenizer
-        if tokenizer.warning and key == "data.path":
+        if tokenizer.warning and training:
             warn(f"{self._main.key}: {tokenizer.warning}")
-        if key == "data.path" and rows.summary.chat:
+        if training and any(rows.summary.chat for rows in parts):
             warn_of_a_foreign_template(tokenizer, self._config.data.chat_template)
-        for note in rows.summary.notes:
-            warn(f"{key}: {note}")
-        return rows
+        named = dict(zip(short_names(key, entries), parts, strict=True))
+        for name, rows in named.items():
+            for note in rows.summary.notes:
+                warn(f"{key}: {note}" if len(parts) == 1 else f"{key}, {name}: {note}")
+        if len(parts) == 1:
+            return parts[0]
+        return Rows(join(named, self._config.data.weights if training else [], self._cache))
 
     def _load(self, model: FoundModel) -> Tokenizer | None:
         return load_tokenizer(model.folder, self._cache) if has_tokenizer(model.folder) else None

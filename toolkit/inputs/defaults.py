@@ -3,9 +3,11 @@
 import os
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from conf.schema import Config
 from runtime.data.builtin import LETTERS, SYNTHETIC
+from runtime.data.entries import check_data_weights, hub_entry, read_entries
 from runtime.rewards.specs import RewardSpec, read_specs
 from search.plan.graph import Kind
 from search.plan.graph_config import build_graph
@@ -25,6 +27,9 @@ def with_defaults(config: Config) -> Config:
         random = main.random_weights or models["actor"].random_weights
         main = replace(main, path=models["actor"].path or TINY, random_weights=random)
         models = models | {name: main}
+    check_data_weights(data)
+    path = _data_path("data.path", data.path)
+    data = replace(data, path=path, weights=data.weights if isinstance(path, list) else [])
     if not data.path and main.path == TINY:
         data = replace(data, path=LETTERS)
     lacks_reward = graph.has(Kind.REWARD) and not reward.fn and not models["reward"].path
@@ -32,16 +37,12 @@ def with_defaults(config: Config) -> Config:
         reward = replace(reward, fn=data.path)
     functions = [str(_absolute_spec(spec)) for spec in read_specs(reward)]
     return replace(
-        _with_synthetic_lengths(config),
+        _with_synthetic_lengths(replace(config, data=data)),
         models={
             role: replace(m, path=m.path and _absolute_model(m.path)) for role, m in models.items()
         },
-        data=replace(
-            data,
-            path=_absolute(data.path, LETTERS, SYNTHETIC),
-            chat_template=_absolute(data.chat_template, "plain"),
-        ),
-        eval=replace(config.eval, path=_absolute(config.eval.path, LETTERS, SYNTHETIC)),
+        data=replace(data, chat_template=_absolute(data.chat_template, "plain")),
+        eval=replace(config.eval, path=_data_path("eval.path", config.eval.path)),
         reward=replace(reward, fn=functions[0] if len(functions) == 1 else functions or None),
         plan=str(_absolute(config.plan, *NAMED_PLANS)),
         profile=str(_absolute(config.profile, "auto", "datasheet")),
@@ -60,6 +61,15 @@ def _with_synthetic_lengths(config: Config) -> Config:
         workload=replace(config.workload, response_tokens=length),
         generation=replace(config.generation, max_new_tokens=length, min_new_tokens=minimum),
     )
+
+
+def _data_path(key: str, path: Any) -> Any:
+    """The entries, with absolute paths. A list of one is that entry, and so the same run."""
+    entries = [
+        each if hub_entry(key, each) else _absolute(each, LETTERS, SYNTHETIC)
+        for each in read_entries(key, path)
+    ]
+    return entries[0] if len(entries) == 1 else entries or None
 
 
 def _absolute(path: str | None, *built_in: str) -> str | None:

@@ -33,7 +33,8 @@ _FIRST_KEYS = (
 def tokenized_anew(before: Inputs, now: Inputs, config: Config) -> str | None:
     """What to tell a run of release 0.1.0 whose file, tokenizer and settings are still its own,
     while its rows differ. None if more than our tokenizing changed."""
-    if config.data.path == SYNTHETIC or config.data.chat_template_kwargs:
+    path = config.data.path
+    if isinstance(path, list) or path == SYNTHETIC or config.data.chat_template_kwargs:
         return None
     graph = build_graph(config)
     models = {name: find_model(config, name, Need.TOKENIZER) for name in now.models}
