@@ -11,14 +11,30 @@ if TYPE_CHECKING:
     from conf.errors import InputError
     from runtime.algorithms.batch import Batch, Mean, Output
     from runtime.algorithms.maths import clipped_policy_loss, kl_estimate, whiten
+    from toolkit.api.functions import estimate, run
+    from toolkit.api.results import CallEstimate, Estimate, RunResult
 
-__all__ = ["Batch", "InputError", "Mean", "Output", "clipped_policy_loss", "kl_estimate", "whiten"]
+__all__ = [
+    "Batch", "CallEstimate", "Estimate", "InputError", "Mean", "Output", "RunResult",
+    "clipped_policy_loss", "estimate", "kl_estimate", "run", "whiten",
+]  # fmt: skip
 
-_HOMES = ("conf.errors", "runtime.algorithms.batch", "runtime.algorithms.maths")
+_HOMES = {
+    "conf.errors": ("InputError",),
+    "runtime.algorithms.batch": ("Batch", "Mean", "Output"),
+    "runtime.algorithms.maths": ("clipped_policy_loss", "kl_estimate", "whiten"),
+    "toolkit.api.functions": ("estimate", "run"),
+    "toolkit.api.results": ("CallEstimate", "Estimate", "RunResult"),
+}
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
 
 
 def __getattr__(name: str) -> Any:
     # Resolved on first use, so that the commands start without torch.
-    if name not in __all__:
-        raise AttributeError(f"module 'toolkit' has no attribute {name!r}")
-    return next(getattr(home, name) for home in map(import_module, _HOMES) if hasattr(home, name))
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(home), name)
+    raise AttributeError(f"module 'toolkit' has no attribute {name!r}")

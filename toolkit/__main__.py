@@ -10,4 +10,8 @@ doctor    test a site, and write its site file
 gpu_check test the CUDA path on one GPU
 """
 
+from toolkit.terminal import cli
+
+parser = cli.parser_for("", __doc__)
+parser.parse_known_args()
 print(__doc__, end="")

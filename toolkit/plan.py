@@ -40,7 +40,7 @@ def main(argv: list[str]) -> int:
     if len(configs) == 1:
         command.advise(configs[0], arguments.save, arguments.picture)
     elif arguments.save or arguments.picture:
-        listed = " and ".join(_lists(arguments.overrides))
+        listed = " and ".join(listed_keys(arguments.overrides))
         raise InputError(f"--save and --picture take one plan: give {listed} one value.")
     else:
         command.compare(configs)
@@ -49,13 +49,13 @@ def main(argv: list[str]) -> int:
 
 def _combinations(overrides: Sequence[str]) -> list[list[str]]:
     """The overrides for each combination of the listed values."""
-    lists = _lists(overrides)
+    lists = listed_keys(overrides)
     others = [each for each in overrides if each.partition("=")[0] not in lists]
     choices = ([f"{key}={value}" for value in values] for key, values in lists.items())
     return [[*others, *chosen] for chosen in product(*choices)]
 
 
-def _lists(overrides: Sequence[str]) -> dict[str, list[int]]:
+def listed_keys(overrides: Sequence[str]) -> dict[str, list[int]]:
     """The keys that are given a list, with its values in order. A key's last value counts."""
     given, lists = dict(each.partition("=")[::2] for each in overrides), {}
     for key, example in _LISTS.items():

@@ -7,7 +7,7 @@ from conf.algorithm_keys import CommonOptions
 from conf.config_files import BUILT_IN
 from conf.keys import walk
 from conf.schema import KEYS
-from toolkit.terminal.cli import default_of
+from toolkit.terminal.key_help import default_of
 
 _INTRODUCTION = """\
 # Configuration

@@ -17,12 +17,13 @@ from pathlib import Path
 from conf.keys import walk
 from toolkit.campaign.file import Settings, read_campaign
 from toolkit.terminal import cli
+from toolkit.terminal.key_help import describe
 
 
 def main(argv: list[str]) -> int:
-    parser = cli.config_parser("campaign", __doc__)
+    parser = cli.config_parser("campaign", __doc__, ())
     parser.usage = "%(prog)s [-h] [--config-dir DIR] [--config-name NAME] FILE.yaml [KEY=VALUE ...]"
-    parser.epilog = f"settings, with their defaults:\n{cli.describe(walk(Settings))}"
+    parser.epilog = f"settings, with their defaults:\n{describe(walk(Settings))}".replace("%", "%%")
     arguments = parser.parse_intermixed_args(argv)
     if not arguments.overrides:
         parser.error("name the campaign's file")

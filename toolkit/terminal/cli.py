@@ -2,16 +2,15 @@
 
 import argparse
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from conf.errors import InputError
 from conf.key_names import hint
-from conf.keys import Key
 from conf.schema import KEYS, Config
-
-_CLUSTER_GROUP = "A file of cluster keys: `local`, `slurm`, `h100`, `h200`, `a100`, or your own."
+from conf.site import installed_version
+from toolkit.terminal import key_help
 
 
 def run(main: Callable[[list[str]], int]) -> NoReturn:
@@ -36,21 +35,58 @@ class _Parser(argparse.ArgumentParser):
         super().error(f"{message}. Keys are written as KEY=VALUE.{advice}" if advice else message)
 
 
-def parser_for(command: str, description: str | None) -> argparse.ArgumentParser:
-    return _Parser(
-        prog=f"python -m toolkit.{command}",
+class _ShowVersion(argparse.Action):
+    """argparse's own would look the version up at every start, which is slow."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> NoReturn:
+        print(f"reshard {installed_version('reshard') or '(not installed)'}")
+        parser.exit()
+
+
+class _ShowHelp(argparse.Action):
+    """Prints the whole help with the keys of `const`, or the one topic that is named."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, _: Any, asked: Any, *__: Any, **___: Any
+    ) -> NoReturn:
+        topics = key_help.topics(self.const)
+        if isinstance(asked, str) and asked in topics:
+            print(topics[asked])
+        else:
+            index = f"topics: {', '.join(topics)}\n--help TOPIC shows one of them."
+            keys = ["Keys, with their defaults, by topic.", *topics.values(), index]
+            print(parser.format_help(), "\n\n".join(keys), sep="\n")
+        parser.exit()
+
+
+def parser_for(
+    command: str, description: str | None, sections: Sequence[str] = ()
+) -> argparse.ArgumentParser:
+    """A command's parser, whose help lists the config keys that start with `sections`."""
+    parser = _Parser(
+        prog=f"python -m toolkit.{command}".rstrip("."),
         description=description,
         formatter_class=argparse.RawDescriptionHelpFormatter,
+        add_help=not sections,
     )
+    if sections:
+        parser.add_argument(
+            *("-h", "--help"),
+            action=_ShowHelp,
+            nargs="?",
+            const=tuple(sections),
+            metavar="TOPIC",
+            help="show this help, or only the keys of one topic",
+        )
+    parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show Reshard's version")
+    return parser
 
 
 def config_parser(
     command: str, description: str | None, sections: Sequence[str] = ("",)
 ) -> argparse.ArgumentParser:
-    """A parser of KEY=VALUE overrides, whose help lists the keys that start with `sections`."""
-    parser = parser_for(command, description)
-    keys = describe(each for each in KEYS.items() if each[0].startswith(tuple(sections)))
-    parser.epilog = f"keys, with their defaults:\n  cluster=local\n      {_CLUSTER_GROUP}\n{keys}"
+    """A parser of KEY=VALUE overrides and config files."""
+    parser = parser_for(command, description, sections)
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     parser.add_argument(
         "--config-dir",
@@ -69,14 +105,3 @@ def config_from(arguments: argparse.Namespace, overrides: Sequence[str] | None =
 
     chosen = arguments.overrides if overrides is None else overrides
     return compose(chosen, arguments.config_dir, arguments.config_name)
-
-
-def describe(keys: Iterable[tuple[str, Key]]) -> str:
-    """The lines of `--help` on these keys."""
-    lines = [f"  {name}={default_of(key)}\n      {key.meaning}" for name, key in keys]
-    return "\n".join(lines).replace("%", "%%")
-
-
-def default_of(key: Key) -> str:
-    text = "ppo" if key.name == "algorithm" else str(key.default)
-    return {"None": "null", "True": "true", "False": "false"}.get(text, text)

@@ -1,0 +1,1 @@
+"""Launching and planning from Python: `toolkit.run` and `toolkit.estimate`."""
