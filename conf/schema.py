@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -115,6 +115,14 @@ class Config:
     def rows_per_step(self) -> int:
         """The rows that a step draws, of which it trains `train.batch_size`."""
         return math.ceil(round(self.train.batch_size * self.train.oversample, 6))
+
+    @property
+    def eval_generation(self) -> Generation:
+        """How an evaluation samples: always whole answers, and only one if it is greedy."""
+        own = {k: v for k, v in vars(self.eval).items() if k in vars(self.generation)}
+        own = {name: value for name, value in own.items() if value is not None}
+        settings = replace(self.generation, slices=1, lag=0, **own)
+        return settings if settings.temperature else replace(settings, samples_per_prompt=1)
 
     @property
     def options(self) -> dict[str, Any]:

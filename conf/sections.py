@@ -122,8 +122,8 @@ class Generation:
 
 @dataclass(frozen=True, kw_only=True)
 class Train:
-    steps: int = key(100, Tag.SHARED, min=1)
-    """Steps in the whole run."""
+    steps: int = key(100, Tag.SHARED, min=0)
+    """Steps in the whole run; 0 only evaluates."""
     passes: float | None = key(None, Tag.FREE, above=0)
     """The run's length in passes over the data, which others call epochs. It sets `train.steps`."""
     batch_size: int = key(16, Tag.FIXED | Tag.HISTORY, min=1)
@@ -173,6 +173,17 @@ class Eval:
     """Use only this many first rows of each set."""
     temperature: float | None = key(None, Tag.SAMPLING, min=0)
     """Unset: `generation.temperature`."""
+    top_k: int | None = key(None, Tag.REPLAN | Tag.SAMPLING, min=0)
+    """Unset: `generation.top_k`."""
+    top_p: float | None = key(None, Tag.REPLAN | Tag.SAMPLING, above=0, max=1)
+    """Unset: `generation.top_p`."""
+    max_new_tokens: int | None = key(None, Tag.SAMPLING, min=1)
+    """At most `generation.max_new_tokens`, which is its default."""
+    samples_per_prompt: int | None = key(None, Tag.SAMPLING, min=1)
+    """Answers to each row, and the largest K of pass@K. Unset: `generation.samples_per_prompt`. A
+    greedy evaluation draws one."""
+    save_answers: bool = key(True, Tag.SAMPLING)
+    """Write every held-out answer to `eval_samples.jsonl`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -219,6 +230,9 @@ class Workload:
     skipped_share: float | None = key(None, Tag.REPLAN | Tag.SAMPLING, min=0, max=1)
     """The share of tokens that skip training, as their advantage is zero. Unset: the last run's, or
     none."""
+    dropped_share: float | None = key(None, Tag.REPLAN, min=0, max=1)
+    """The share of the drawn samples that an algorithm's own filter drops. Unset: the last run's,
+    or only the rows beyond `train.batch_size`."""
     reward_seconds: float | None = key(None, Tag.REPLAN | Tag.HISTORY, min=0)
     """The time that one node's `reward.workers` processes together need for each sample.
     Unset: the last run's."""

@@ -86,6 +86,8 @@ def _distances(graph: Graph) -> dict[tuple[str, str], float]:
     for name, call in graph.calls.items():
         if call.model in graph.updated:
             found[graph.updated[call.model], name] = 1
+        if call.filtered_by:
+            found[call.filtered_by, name] = 0
         if call.source:
             found[graph.updated[call.source], name] = 0
         for writer in (graph.writers[key] for key in call.inputs if key in graph.writers):

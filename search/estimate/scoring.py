@@ -19,12 +19,12 @@ def call_samples(config: Config, call: Call) -> int:
     functions = reward.fn if isinstance(reward.fn, list) else [reward.fn]
     if all(each in ANSWER_CHECKERS for each in functions):
         return 1
-    return min(reward.prompts_per_call, config.train.batch_size) * call.samples_per_row
+    return min(reward.prompts_per_call, config.rows_per_step) * call.samples_per_row
 
 
 def busy_workers(config: Config, call: Call) -> int:
     """The processes that would work side by side if one node scored the whole step."""
-    calls = ceil(config.train.batch_size * call.samples_per_row / call_samples(config, call))
+    calls = ceil(config.rows_per_step * call.samples_per_row / call_samples(config, call))
     return min(config.reward.workers, calls)
 
 
@@ -37,7 +37,7 @@ class ScoringPrice:
         each = problem.calibration.sample_seconds.get(call.name, const.HOST_TEXT_SECONDS)
         if (given := config.workload.reward_seconds) is not None:
             each = const.HOST_TEXT_SECONDS + given
-        rows = np.bincount(scorers.places(range(config.train.batch_size))).max()
+        rows = np.bincount(scorers.places(range(config.rows_per_step))).max()
         calls, workers = int(rows) * call.samples_per_row / size, config.reward.workers
         self._one_call = size * each * busy_workers(config, call)
         # The pool's time. Calls go in waves, and a last one that is not full ends sooner.

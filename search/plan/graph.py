@@ -4,6 +4,7 @@ A key is a named column of a step's samples, such as `reward` or `old_logprobs`.
 for each sample, or for each response token.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
@@ -33,6 +34,7 @@ class Kind(StrEnum):
     TRAIN = "train"
     EMA = "ema"  # An exponential moving average: model += rate * (source - model).
     FUNCTION = "function"
+    FILTER = "filter"  # Chooses the samples that later calls get (`filtering.py`).
     RETOKENIZE = "retokenize"  # Writes each sample in a reward model's own tokens.
     REWARD_FUNCTIONS = "score"  # The user's own.
     REWARD = "reward"  # Adds up their scores and the reward model's.
@@ -77,10 +79,17 @@ class Call:
     correction: Correction | None = None
     # A train call skips a sample if the one key is zero, or the two are equal (`skipping.py`).
     skips_by: tuple[str, ...] = ()
+    # The filter whose rows it gets, and whether it also lacks the single samples that that drops.
+    filtered_by: str | None = None
+    drops_samples: bool = False
 
     @property
     def on_host(self) -> bool:
         return self.model is None
+
+    @property
+    def uses_state(self) -> bool:
+        return self.on_host and self.fn is not None
 
     @property
     def takes_samples(self) -> bool:
@@ -159,9 +168,15 @@ class Graph:
         return next(filter(None, (self.calls[self.writers[key]].model for key in parts)), None)
 
     @cached_property
+    def main_rewards(self) -> tuple[Call, ...]:
+        """The reward calls on the main response. As a rule there is one, or none."""
+        calls = self.calls.values()
+        return tuple(c for c in calls if c.kind is Kind.REWARD and c.response == RESPONSE)
+
+    @cached_property
     def metric_prefixes(self) -> dict[str, str]:
         """By trained model. The main model's metrics, or else the first's, have none."""
-        leading = self.main_model if self.main_model in self.trained else next(iter(self.trained))
+        leading = min(self.trained, key=lambda model: model != self.main_model, default=None)
         return {model: "" if model == leading else f"{model}_" for model in self.trained}
 
     def home_call(self, model: str) -> str:
@@ -210,6 +225,8 @@ class Graph:
             if call.updates:
                 others = (other for other in self.calls.values() if other is not call)
                 before += [other.name for other in others if other.model == call.model]
+            if call.filtered_by:
+                before.append(call.filtered_by)
             if call.source:
                 before.append(self.updated[call.source])
             parents[call.name] = tuple(dict.fromkeys(before))
@@ -222,6 +239,9 @@ class Graph:
             parents = self.parents[name]
             found[name] = frozenset(parents).union(*(found[parent] for parent in parents))
         return found
+
+    def with_ancestors(self, names: Collection[str]) -> frozenset[str]:
+        return frozenset(names).union(*(self.ancestors[name] for name in names))
 
     @cached_property
     def order(self) -> tuple[str, ...]:
@@ -239,8 +259,10 @@ class Graph:
 
     @cached_property
     def evaluated(self) -> frozenset[str]:
-        """What runs on held-out data: up to the reward if there is one, or else up to the loss."""
-        calls = self.calls.values()
-        ends = [c.name for c in calls if c.kind is Kind.REWARD and c.response == RESPONSE]
-        ends = ends or list(self.trained.values())
-        return frozenset(ends).union(*(self.ancestors[name] for name in ends))
+        """What runs on held-out data: up to the reward if there is one, or else up to the loss.
+
+        No filter does, as a score must be of all rows.
+        """
+        ends = [call.name for call in self.main_rewards]
+        needed = self.with_ancestors(ends or list(self.trained.values()))
+        return frozenset(name for name in needed if self.calls[name].kind is not Kind.FILTER)

@@ -8,7 +8,9 @@ from conf.errors import InputError, suggestion
 from conf.schema import Config
 from conf.sections import ROLES
 from search.plan.decoupling import decouple
+from search.plan.filtering import with_filter
 from search.plan.graph import GENERATED, RESPONSE, RESPONSES_PER_ROW, Call, Graph, HeadKind, Kind
+from search.plan.held_out import HeldOutBatching
 from search.plan.optional_calls import needed_calls
 from search.plan.skipping import with_skipping
 from search.plan.staleness import Staleness
@@ -18,6 +20,7 @@ _FIELDS = {
     Kind.INFER: ("model", "writes", "response", "reads", "fn"),
     Kind.TRAIN: ("model", "response", "reads", "fn"),
     Kind.FUNCTION: ("writes", "response", "reads", "fn"),
+    Kind.FILTER: ("response", "reads", "fn"),
     Kind.REWARD: ("writes", "response"),
 }
 
@@ -50,12 +53,33 @@ def build_graph(config: Config, *, retokenize: bool = False) -> Graph:
     kept = {call.name: call for call in calls}
     left_out = {each: call for each, call in by_name.items() if each not in kept}
     graph = Graph(name=name, data=data, calls=kept, heads=heads, main_model=main, left_out=left_out)
-    if graph.has(Kind.GENERATE):
+    if graph.has(Kind.GENERATE) and config.train.steps:
         graph = replace(graph, staleness=_staleness(config))
     # The graph is checked as it was written, so that errors name only what the user knows.
-    graph = _count_samples(decouple(_count_samples(graph, config), config), config)
+    group = config.generation.samples_per_prompt
+    graph = _count_samples(decouple(_count_samples(graph, group), config), group)
+    if not config.train.steps:
+        return held_out_graph(graph, config)
     _check_sizes(graph, config)
-    return with_skipping(graph, config)
+    return with_skipping(with_filter(graph, config), config)
+
+
+def held_out_graph(graph: Graph, config: Config) -> Graph:
+    """The calls of an evaluation, with its sample counts. With no steps, it is the run's graph."""
+    calls = {
+        name: replace(call, filtered_by=None, drops_samples=False, skips_by=())
+        for name, call in graph.calls.items()
+        if name in graph.evaluated
+    }
+    models = {call.model for call in calls.values()}
+    held_out = replace(
+        graph,
+        calls=calls,
+        heads={model: head for model, head in graph.heads.items() if model in models},
+        staleness=Staleness(),
+        left_out=graph.left_out | {n: call for n, call in graph.calls.items() if n not in calls},
+    )
+    return _count_samples(held_out, HeldOutBatching.of(config, graph).group)
 
 
 def _read_call(name: str, entry: Any, config: Config) -> Call:
@@ -73,7 +97,7 @@ def _read_call(name: str, entry: Any, config: Config) -> Call:
     call = convert(entry, Call, key=where)
     if "model" in _FIELDS[kind]:
         _check_role(call.model or "", where, config)
-    if kind in (Kind.TRAIN, Kind.FUNCTION) and not call.fn:
+    if kind in (Kind.TRAIN, Kind.FUNCTION, Kind.FILTER) and not call.fn:
         raise InputError(f"{where} needs `fn`, the name of a function in algorithm.module.")
     return _check_outputs(call, where, config)
 
@@ -164,7 +188,7 @@ def _check_training(calls: list[Call], algorithm: str) -> None:
             raise InputError(f"algorithm {algorithm} trains {model} twice. Add up the two losses.")
 
 
-def _count_samples(graph: Graph, config: Config) -> Graph:
+def _count_samples(graph: Graph, samples_per_prompt: int) -> Graph:
     per_row = dict.fromkeys(graph.data_keys, RESPONSES_PER_ROW[graph.data])
     texts = {RESPONSE}
     calls = {}
@@ -172,7 +196,7 @@ def _count_samples(graph: Graph, config: Config) -> Graph:
         call = graph.calls[name]
         count = 1
         if call.kind is Kind.GENERATE:
-            count = 1 if call.greedy else config.generation.samples_per_prompt
+            count = 1 if call.greedy else samples_per_prompt
         elif call.takes_samples:
             if call.response not in texts:
                 raise InputError(f"algorithm.calls.{name}: {call.response} does not hold tokens.")

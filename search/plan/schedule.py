@@ -154,8 +154,12 @@ def _call_action(call: Call, plan: Plan, home: dict[str, Layout]) -> Action:
     reads: list[Hashable] = list(call.inputs)
     writes: list[Hashable] = list(call.writes)
     action = Action(name=call.name, verb=Verb.CALL, call=call.name, lanes=(Lane.COMPUTE,))
+    if call.filtered_by:
+        reads.append(f"{call.filtered_by}.kept")
+    if call.kind is Kind.FILTER:
+        writes.append(f"{call.name}.kept")
     if call.model is None:
-        if call.kind is Kind.FUNCTION:
+        if call.uses_state:
             writes.append(("state",))
         lane = Lane.REWARDS if call.kind is Kind.REWARD_FUNCTIONS else Lane.FUNCTIONS
         return replace(action, lanes=(lane,), reads=tuple(reads), writes=tuple(writes))

@@ -26,7 +26,7 @@ class Scorers:
     def of(config: Config) -> "Scorers":
         """The job's last rank is always the first. A node that would get no chunk has no pool."""
         cluster, reward = config.cluster, config.reward
-        chunks = -(-config.train.batch_size // reward.prompts_per_call)
+        chunks = -(-config.rows_per_step // reward.prompts_per_call)
         ranks = range(cluster.devices - 1, -1, -cluster.devices_per_node)[: reward.nodes][:chunks]
         return Scorers(ranks=tuple(ranks), prompts_per_call=reward.prompts_per_call)
 
