@@ -11,7 +11,6 @@ from runtime.data.rows import Rows
 from runtime.folder import Inputs, RunFolder
 from search.plan.graph import Graph
 from search.plan.graph_config import build_graph
-from search.plan.model.reading import read_spec
 from search.plan.model.spec import ModelSpec
 from search.plan.plan import Plan, check_plan, fit_plan, load_plan
 from search.plan.sample_cost import SampleCost
@@ -33,11 +32,8 @@ class RunContext:
     def open(folder: RunFolder, config: Config) -> "RunContext":
         inputs, plan = folder.load_inputs(), load_plan(folder.plan)
         graph = build_graph(config, retokenize=inputs.retokenize)
-        plan, specs = fit_plan(plan, graph), {}
-        for model in graph.models:
-            spec = read_spec(Path(inputs.models[model]), scores=graph.scores(model))
-            tied = spec.tied and model not in inputs.untied
-            specs[model] = spec.with_head(tied=tied, used_vocab=inputs.used_vocab)
+        plan = fit_plan(plan, graph)
+        specs = {model: inputs.spec(model, scores=graph.scores(model)) for model in graph.models}
         check_plan(plan, graph, specs, config.cluster.devices)
         return RunContext(
             folder=folder, config=config, inputs=inputs, graph=graph, specs=specs, plan=plan

@@ -1,5 +1,6 @@
 """A run folder's files, and what a job and its supervisor tell each other through them."""
 
+import shlex
 import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
@@ -9,6 +10,8 @@ from typing import Any, Literal
 from conf.errors import InputError
 from conf.files import read_document, write_document
 from runtime.stored import read_record
+from search.plan.model.reading import read_spec
+from search.plan.model.spec import ModelSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +32,13 @@ class Inputs:
     used_vocab: int | None = None
     # The models whose config ties the head to the embedding, and whose files hold another head.
     untied: list[str] = field(default_factory=list)
+    # The seed of random weights, where it is not the run's: a fork keeps its source's.
+    weights_seed: int | None = None
+
+    def spec(self, model: str, *, scores: bool) -> ModelSpec:
+        spec = read_spec(Path(self.models[model]), scores=scores)
+        tied = spec.tied and model not in self.untied
+        return spec.with_head(tied=tied, used_vocab=self.used_vocab)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,13 +102,19 @@ class RunFolder:
         # While this file exists, the master saves at the nearest step and ends the job.
         self.stop_request = self.logs / "stop-request"
 
+    @property
+    def resume_command(self) -> str:
+        return f"python -m toolkit.launch --resume {shlex.quote(str(self.path))}"
+
     def save_inputs(self, inputs: Inputs) -> None:
         write_document(self.inputs, asdict(inputs))
 
     def load_inputs(self) -> Inputs:
         if inputs := read_record(self.inputs, Inputs):
             return inputs
-        raise InputError(f"{self.inputs} is missing or damaged. The same launch writes it again.")
+        raise InputError(
+            f"{self.inputs} is missing or damaged. `{self.resume_command}` writes it again."
+        )
 
     def load_sources(self) -> dict[str, str]:
         """Fingerprints of what the run reads; none if the file is missing or damaged."""

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,15 +11,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from conf.schema import Config
 from runtime.checkpoint.manifest import FileEntries
 from runtime.checkpoint.tensor_file import write_tensors
-from runtime.model.loading import Source
+from runtime.data.tokenizer import TEMPLATE
+from runtime.devices.device import host_empty
+from runtime.folder import Inputs
+from runtime.model.loading import CHUNK_BYTES, Source
 from search.plan.model.config import read_json
 from search.plan.model.reading import with_family_defaults
 from search.plan.model.spec import ModelSpec
 from search.plan.shards import Slice, shard
 
 _FILE_BYTES = 4e9
+# The most of one tensor that is held at a time, in fp32.
+_BLOCK_BYTES = 256 << 20
 # What a model's folder holds for inference, besides its weights and config.json.
 _COMPANIONS = (
     "added_tokens.json",
@@ -45,6 +52,18 @@ class Export:
     # Where it exists, the chat template that the run used in place of the model's own.
     template: Path | None = None
 
+    @staticmethod
+    def of(model: str, spec: ModelSpec, config: Config, inputs: Inputs, to: Path) -> "Export":
+        """The export of one of a run's models, as `to/MODEL`."""
+        return Export(
+            spec=spec,
+            origin=Path(inputs.models[model]),
+            target=to / model,
+            dtype=config.checkpoint.export_dtype or config.dtype,
+            end_tokens=tuple(inputs.end_tokens),
+            template=Path(inputs.data) / TEMPLATE,
+        )
+
     @property
     def draft(self) -> Path:
         return self.target.with_name(f".draft-{self.target.name}")
@@ -54,9 +73,9 @@ class Export:
         written = {}
         for name, pieces in list(self._files.items())[rank::ranks]:
             shapes = {p.name: p.param.stored_shape for p in pieces}
-            tensors = (_as_stored(source, piece) for piece in pieces)
+            blocks = (block for piece in pieces for block in _stored_blocks(source, piece))
             dtype = getattr(torch, self.dtype)
-            written[name] = write_tensors(self.draft / name, shapes, dtype, tensors)
+            written[name] = write_tensors(self.draft / name, shapes, dtype, blocks)
         return written
 
     def publish(self) -> None:
@@ -142,9 +161,27 @@ def _tokenizer_for_version_4(settings: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def _as_stored(source: Source, piece: Slice) -> Tensor:
-    tensor = source.read(piece, piece.start, piece.stop).view(piece.shape)
-    return tensor.t() if piece.transposed else tensor
+def _stored_blocks(source: Source, piece: Slice) -> Iterator[Tensor]:
+    """A whole parameter as transformers stores it, in consecutive blocks of rows."""
+    if not piece.transposed:
+        yield from _chunks(source, piece)
+        return
+    rows, width = piece.shape
+    step = max(1, _BLOCK_BYTES // 4 // rows)
+    # A stored row is a held column, so each block takes one pass over the parameter.
+    for low in range(0, width, step):
+        block, done = host_empty(min(step, width - low), rows), 0
+        for chunk in _chunks(source, piece):
+            block[:, done : done + len(chunk)] = chunk[:, low : low + step].t()
+            done += len(chunk)
+        yield block
+
+
+def _chunks(source: Source, piece: Slice) -> Iterator[Tensor]:
+    """A parameter as it is held, some rows at a time: [rows, width]."""
+    step = max(1, CHUNK_BYTES // 4 // piece.width) * piece.width
+    for start in range(piece.start, piece.stop, step):
+        yield source.read(piece, start, min(start + step, piece.stop)).view(-1, piece.width)
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:

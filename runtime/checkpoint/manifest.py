@@ -13,11 +13,21 @@ from typing import Any
 from conf.convert import convert
 from conf.files import read_document, write_document
 from conf.schema import Config
+from runtime.checkpoint.start import START
 from runtime.stored import read_intact, with_retries
 
 MANIFEST = "manifest.json"
 # By file, its `bytes` and `crc32`.
 FileEntries = dict[str, dict[str, int]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Best:
+    """The step with the best value of a held-out metric."""
+
+    metric: str
+    step: int
+    value: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +50,8 @@ class Manifest:
     # ages. `sampling` has the keys under which they were sampled.
     begun: dict[str, int] = field(default_factory=dict)
     sampling: dict[str, Any] = field(default_factory=dict)
+    # The checkpoint that `checkpoint.keep_best` kept when this one was saved.
+    best: Best | None = None
 
     def dropped_answers(self, config: Config) -> str:
         """Why a run with this config cannot go on with the begun answers; empty if it can."""
@@ -134,16 +146,32 @@ def describe(path: Path) -> dict[str, int]:
 def publish(checkpoints: Path, manifest: Manifest, keep: int) -> Path:
     """Turn a draft into a checkpoint by one rename. Only then do older ones go."""
     draft, final = draft_folder(checkpoints, manifest.step), checkpoints / f"step-{manifest.step}"
-    # As it will be read: JSON turns numeric keys into text, which sorts otherwise.
-    content = json.loads(json.dumps(asdict(manifest)))
-    write_document(draft / MANIFEST, {**content, "crc32": _checksum(content)})
-    sync(draft)
+    write_manifest(draft, manifest)
     draft.rename(final)
     sync(checkpoints)
-    for old in published(checkpoints)[keep:]:
-        # Renamed first, so that a kill half-way leaves no broken checkpoint in view.
-        shutil.rmtree(old.rename(checkpoints / f".draft-old-{old.name}"))
+    prune(checkpoints, keep, manifest.best)
     return final
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    # As it will be read: JSON turns numeric keys into text, which sorts otherwise.
+    content = json.loads(json.dumps(asdict(manifest)))
+    write_document(folder / MANIFEST, {**content, "crc32": _checksum(content)})
+    sync(folder)
+
+
+def prune(checkpoints: Path, keep: int, best: Best | None) -> None:
+    """Removes all but the newest `keep` and the best, and the one that a fork started from."""
+    for old in published(checkpoints)[keep:]:
+        if not best or step_of(old) != best.step:
+            remove(old)
+    remove(checkpoints / START)
+
+
+def remove(checkpoint: Path) -> None:
+    """It is renamed first, so that a kill half-way leaves no broken checkpoint in view."""
+    if checkpoint.exists():
+        shutil.rmtree(checkpoint.rename(checkpoint.with_name(f".draft-old-{checkpoint.name}")))
 
 
 def sync(path: Path) -> None:

@@ -21,7 +21,7 @@ _DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16"}
 def write_tensors(
     path: Path, shapes: Mapping[str, tuple[int, ...]], dtype: torch.dtype, tensors: Iterable[Tensor]
 ) -> dict[str, int]:
-    """Writes `tensors`, in the order of `shapes`. Returns the file's entry in a manifest."""
+    """Writes `tensors`, whole or in parts, in the order of `shapes`. Returns a manifest's entry."""
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, shape in shapes.items():

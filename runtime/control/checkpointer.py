@@ -4,22 +4,29 @@ import shutil
 import time
 import uuid
 from collections.abc import Callable, Generator, Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from conf.errors import InputError
 from conf.log import log
 from conf.schema import Config
+from runtime.checkpoint.best import best_checkpoint, scores_of
 from runtime.checkpoint.manifest import (
+    Best,
     DamagedError,
     Manifest,
+    prune,
     published,
     read_manifest,
+    remove,
     sampling_keys,
 )
 from runtime.checkpoint.overwrite_guard import highest_saved_step, no_checkpoint_left
+from runtime.checkpoint.start import START, start_step
 from runtime.control.background import FileThread
 from runtime.control.dispatch import Dispatcher, Requests, Task
+from runtime.control.journal import Journal
 from runtime.control.rollouts import Rollouts
 from runtime.folder import RunFolder
 from runtime.transport.mpi import MASTER
@@ -51,7 +58,9 @@ class Checkpointer:
         self._begun_at = time.monotonic()
 
     def restore(self, rollouts: Rollouts) -> Generator[None, None, tuple[int, dict[str, Any]]]:
-        """Load the newest whole checkpoint, or else the models. Returns its step and state."""
+        """Loads the newest whole checkpoint, or a fork's start, or else the models.
+
+        Returns the step and the algorithm's state."""
         damaged = {}
         yield from self._files.finish(self._clear_drafts)
         for folder in (yield from self._files.finish(published, self._folder.checkpoints)):
@@ -61,13 +70,19 @@ class Checkpointer:
                 damaged[folder] = str(error)
                 continue
             yield from self._files.finish(_set_aside, damaged)
-            yield from self._finish("load", checkpoint=folder.name)
-            self._files.start(log.info, f"resumed from {folder}")
-            yield from self._restore_answers(folder, manifest, rollouts)
-            self._begun = self._published = manifest.step
-            return manifest.step, manifest.state
+            return (yield from self._load(folder, manifest, rollouts, f"resumed from {folder}"))
         if step := (yield from self._files.finish(highest_saved_step, self._folder)):
             raise InputError(" ".join([*damaged.values(), no_checkpoint_left(self._folder, step)]))
+        if source := self._config.from_checkpoint:
+            try:
+                manifest = yield from self._verify(folder := self._folder.checkpoints / START)
+            except DamagedError as error:
+                yield from self._files.finish(remove, folder)  # So that a launch fetches it anew.
+                raise InputError(
+                    f"{error} It came from {source}. Launch again if that is whole, or choose "
+                    "another from_checkpoint."
+                ) from None
+            return (yield from self._load(folder, manifest, rollouts, f"started from {source}"))
         yield from self._finish("load", checkpoint=None)
         return 0, {}
 
@@ -85,6 +100,7 @@ class Checkpointer:
         if step == self._begun:
             return
         self._begun, self._begun_at = step, time.monotonic()
+        best = yield from self._files.finish(self._find_best, step)
         ages: dict[str, int] = {}
 
         def snapshots() -> Requests:
@@ -105,14 +121,35 @@ class Checkpointer:
                 files=_merged(written),
                 begun=ages,
                 sampling=sampling_keys(self._config),
+                best=best,
             )
-            self._start("publish", vars(manifest), announce)
+            self._start("publish", asdict(manifest), announce)
 
         def announce(_: Task) -> None:
             self._published = step
             self._files.start(log.info, f"saved checkpoints/step-{step}")
 
         self._start("write", {"step": step}, publish)
+
+    def is_best(self, step: int) -> Generator[None, None, bool]:
+        """Whether `checkpoint.keep_best` wants a checkpoint of the step that was just evaluated."""
+        if not (metric := self._config.checkpoint.keep_best) or step == start_step(self._config):
+            return False
+        if step not in (yield from self._files.finish(self._scores, metric, step)):
+            self._files.start(
+                log.warning,
+                f"checkpoint.keep_best={metric}: the evaluation after step {step} has no value of "
+                f"that name, so the step is not kept. {self._folder.evaluations} has the names.",
+            )
+        best = yield from self._files.finish(self._find_best, step)
+        return bool(best and best.step == step)
+
+    def drop_former_best(self, step: int) -> Iterator[None]:
+        """Where the new best was saved before its evaluation, that save has spared the former."""
+        if step == self._published:
+            best = yield from self._files.finish(self._find_best, step)
+            keep = self._config.checkpoint.keep
+            yield from self._files.finish(prune, self._folder.checkpoints, keep, best)
 
     def export(self, step: int) -> Iterator[None]:
         written = yield from self._finish("export", checkpoint=f"step-{step}")
@@ -122,6 +159,28 @@ class Checkpointer:
         for folder in (self._folder.checkpoints, self._folder.export):
             for draft in folder.glob(".draft-*"):
                 shutil.rmtree(draft)
+
+    def _scores(self, metric: str, step: int) -> dict[int, float]:
+        """The metric so far. The step that the run began with has no checkpoint to keep."""
+        evaluations = Journal(self._folder.evaluations, step, self._folder.superseded).records()
+        first = start_step(self._config)
+        return scores_of(metric, (line for line in evaluations if line["step"] > first))
+
+    def _find_best(self, step: int) -> Best | None:
+        """Among the checkpoints, the one being written, and one of `step`."""
+        if not (metric := self._config.checkpoint.keep_best):
+            return None
+        scores = self._scores(metric, step)
+        return best_checkpoint(self._folder.checkpoints, metric, scores, (self._begun, step))
+
+    def _load(
+        self, folder: Path, manifest: Manifest, rollouts: Rollouts, news: str
+    ) -> Generator[None, None, tuple[int, dict[str, Any]]]:
+        yield from self._finish("load", checkpoint=folder.name)
+        self._files.start(log.info, news)
+        yield from self._restore_answers(folder, manifest, rollouts)
+        self._begun = self._published = manifest.step
+        return manifest.step, manifest.state
 
     def _verify(self, folder: Path) -> Generator[None, None, Manifest]:
         manifest = yield from self._files.finish(read_manifest, folder)

@@ -23,6 +23,8 @@ from functools import partial
 from math import ceil
 from typing import Any
 
+from runtime.checkpoint.manifest import remove
+from runtime.checkpoint.start import START, start_step
 from runtime.context import RunContext
 from runtime.control.background import FileThread
 from runtime.control.checkpointer import MIN_EXPECTED_SECONDS, Checkpointer
@@ -75,11 +77,12 @@ class Master:
         self._step, self._state = yield from self._checkpointer.restore(self._rollouts)
         self._newest_state, self._first_step = self._state, self._step + 1
         self._recorder = yield from self._files.finish(
-            Recorder, run.folder, config.train, run.graph, run.plan.predicted, self._step
+            Recorder, run.folder, config, run.graph, run.plan.predicted, self._step
         )
         while not self.stopping:
             if self._evaluation_is_due():
                 yield from self._evaluate()
+                yield from self._keep_if_best()
             if self._step >= config.train.steps or self.stopping:
                 break
             yield from self._train_until_pause()
@@ -95,6 +98,8 @@ class Master:
             yield from self._checkpointer.export(self._step)
         ending = "finished" if finished else "stopped"
         yield from self._files.finish(self._recorder.close, ending, self._step)
+        if finished:  # A fork that saves nothing still has it.
+            yield from self._files.finish(remove, run.folder.checkpoints / START)
 
     def _train_until_pause(self) -> Iterator[None]:
         """Overlapping steps, up to a checkpoint or an evaluation, which need all models at rest."""
@@ -176,6 +181,12 @@ class Master:
             rollouts.forget(number)
         yield from self._files.finish(self._recorder.add_evaluation, self._step, metrics.values())
 
+    def _keep_if_best(self) -> Iterator[None]:
+        step = self._step
+        if step in self._recorder.evaluated and (yield from self._checkpointer.is_best(step)):
+            yield from self._save(last=step >= self._run.config.train.steps)
+            yield from self._checkpointer.drop_former_best(step)
+
     def _save(self, *, last: bool) -> Iterator[None]:
         yield from self._files.finish(self._recorder.sync)
         yield from self._checkpointer.save(self._step, self._state, self._rollouts, last=last)
@@ -193,5 +204,8 @@ class Master:
 
     def _evaluates_after(self, step: int) -> bool:
         config = self._run.config
-        due = step % config.eval.every_steps == 0 or step == config.train.steps
+        due = step % config.eval.every_steps == 0 or step in (
+            start_step(config),
+            config.train.steps,
+        )
         return due and self._run.inputs.eval_data is not None

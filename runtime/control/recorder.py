@@ -7,7 +7,8 @@ from typing import Any, Literal
 import numpy as np
 
 from conf.log import log
-from conf.sections import Train
+from conf.schema import Config
+from runtime.checkpoint.start import start_step
 from runtime.control.drift import DRIFT_STEPS, drift_warning
 from runtime.control.journal import Journal
 from runtime.control.step_state import StepState
@@ -28,15 +29,15 @@ class Recorder:
     """Writes a run's records, on the master's file thread. Only `measure` runs beside it."""
 
     def __init__(
-        self, folder: RunFolder, train: Train, graph: Graph, predicted: Prediction, last_step: int
+        self, folder: RunFolder, config: Config, graph: Graph, predicted: Prediction, last_step: int
     ) -> None:
-        self._folder, self._steps, self._predicted = folder, train.steps, predicted
+        self._folder, self._steps, self._predicted = folder, config.train.steps, predicted
         self._metrics, self._samples, self._evaluations = (
             # With nothing saved, an evaluation before the first step may be of another model.
-            Journal(path, last_step or -1, folder.superseded)
+            Journal(path, last_step if last_step > start_step(config) else -1, folder.superseded)
             for path in (folder.metrics, folder.samples, folder.evaluations)
         )
-        self._updates = UpdateCheck(graph.metric_prefixes, train, self._metrics.records())
+        self._updates = UpdateCheck(graph.metric_prefixes, config, self._metrics.records())
         self.evaluated = self._evaluations.steps
         self._tensorboard = TensorBoardLog(folder.tensorboard, last_step)
         self._trace = Trace(folder.trace)

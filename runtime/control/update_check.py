@@ -5,17 +5,19 @@ from typing import Any
 
 from conf.errors import InputError
 from conf.log import log
-from conf.sections import Train
+from conf.schema import Config
+from runtime.checkpoint.start import start_step
 
 _MAX_IDLE_STEPS = 10
 
 
 class UpdateCheck:
     def __init__(
-        self, prefixes: dict[str, str], train: Train, earlier: Iterable[dict[str, Any]]
+        self, prefixes: dict[str, str], config: Config, earlier: Iterable[dict[str, Any]]
     ) -> None:
         """`prefixes` are by model. `earlier` are the metrics so far, which outlive a restart."""
-        self._prefixes, self._train = prefixes, train
+        self._prefixes, self._train = prefixes, config.train
+        self._limit = min(_MAX_IDLE_STEPS, config.train.steps - start_step(config))
         # By model, the latest steps in a row that applied no update.
         self._idle = dict.fromkeys(self._prefixes, 0)
         for metrics in earlier:
@@ -29,7 +31,7 @@ class UpdateCheck:
                     f"step {step} has {prefix}skipped_updates={skipped}: a gradient was "
                     "not finite, or no sample had a valid reward."
                 )
-            if (idle := self._idle[model]) >= min(_MAX_IDLE_STEPS, self._train.steps):
+            if (idle := self._idle[model]) >= self._limit:
                 raise InputError(
                     f"The {model} has had no update for {idle} steps in a row, up to step {step}: "
                     + _cause(metrics)

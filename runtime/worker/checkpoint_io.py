@@ -15,7 +15,14 @@ from conf.log import log
 from runtime.checkpoint.answers import Answers, holds_answers, read_answers, write_answers
 from runtime.checkpoint.contents import CheckpointReader, write_rank_file
 from runtime.checkpoint.export import Export
-from runtime.checkpoint.manifest import Manifest, describe, draft_folder, parse_manifest, publish
+from runtime.checkpoint.manifest import (
+    Best,
+    Manifest,
+    describe,
+    draft_folder,
+    parse_manifest,
+    publish,
+)
 from runtime.checkpoint.overwrite_guard import keep_unknown_export
 from runtime.distributed.network import Network
 from runtime.folder import RunFolder
@@ -94,6 +101,7 @@ class CheckpointIO:
     def publish(self, **manifest: Any) -> Result:
         homes = self._models.home_layouts
         manifest |= {
+            "best": manifest["best"] and Best(**manifest["best"]),
             "layouts": {model: asdict(homes[model]) for model in self._models.saved_models},
             "config": self._stored_config,
             "sources": self._sources,
@@ -139,5 +147,5 @@ def _writing(draft: Path, what: str) -> Iterator[None]:
             raise  # A restart may cure it.
         raise InputError(
             f"{what} could not be written to {draft.parent}: {error.strerror}. Earlier checkpoints "
-            "are whole. Once it can be, the same launch command goes on from the newest."
+            "are whole. Once it can be, `toolkit.launch --resume RUN_DIR` goes on from the newest."
         ) from error

@@ -11,7 +11,6 @@ from conf.site import cache_folder
 from runtime.algorithms.loading import load_module
 from runtime.checkpoint.export import Export
 from runtime.context import RunContext
-from runtime.data.tokenizer import TEMPLATE
 from runtime.devices.device import use_threads
 from runtime.distributed.mesh import Mesh
 from runtime.distributed.network import Network
@@ -57,7 +56,7 @@ class Worker:
             run.inputs,
             network,
             train=run.config.train,
-            seed=run.config.seed,
+            seed=run.config.seed if run.inputs.weights_seed is None else run.inputs.weights_seed,
             bucket_mb=run.config.runtime.bucket_mb,
         )
         self._network, rollouts = network, RolloutStore(run.graph, store)
@@ -240,13 +239,6 @@ def _host_calls(run: RunContext, module: ModuleType, extras: Extras) -> HostCall
 
 def _exports(run: RunContext) -> dict[str, Export]:
     return {
-        model: Export(
-            spec=run.specs[model],
-            origin=Path(run.inputs.models[model]),
-            target=run.folder.export / model,
-            dtype=run.config.checkpoint.export_dtype or run.config.dtype,
-            end_tokens=tuple(run.inputs.end_tokens),
-            template=Path(run.inputs.data) / TEMPLATE,
-        )
+        model: Export.of(model, run.specs[model], run.config, run.inputs, run.folder.export)
         for model in run.graph.trained
     }

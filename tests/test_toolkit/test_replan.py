@@ -179,7 +179,7 @@ def test_the_first_step_counts_once_in_the_time_left_and_the_time_limit(run, tmp
 )
 def test_a_step_that_caught_up_sets_no_pace(tmp_path, lag, staleness, pace):
     config, run = compose([f"generation.lag={lag}"]), Run(tmp_path)
-    recorder = Recorder(run, config.train, build_graph(config), Prediction(), 0)
+    recorder = Recorder(run, config, build_graph(config), Prediction(), 0)
     batch = SimpleNamespace(step=1, logged_samples=[], tasks={})
     recorder.add_step(batch, {"step_seconds": 9.0, "staleness": staleness})
     assert (run.load_progress().step, run.load_progress().step_seconds) == (1, pace)
@@ -191,7 +191,7 @@ def test_a_sampler_that_stays_far_from_the_trainer_is_warned_of(
     tmp_path, capsys, staleness, kl, warnings
 ):
     config, run = compose(["generation.lag=2"]), Run(tmp_path)
-    recorder = Recorder(run, config.train, build_graph(config), Prediction(), 0)
+    recorder = Recorder(run, config, build_graph(config), Prediction(), 0)
     for step in range(1, 10):
         batch = SimpleNamespace(step=step, logged_samples=[], tasks={})
         recorder.add_step(batch, {"step_seconds": 1, "staleness": staleness, "sampler_kl": kl})
