@@ -12,6 +12,7 @@ from conf.config_files import BUILT_IN
 from conf.convert import Bounds, convert
 from conf.errors import InputError, suggestion, warn
 from conf.key_names import foreign_hint, hint
+from conf.shared_options import SHARED, Offer, SharedOptions
 
 Algorithm = dict[str, Any]
 # Every algorithm may have these. `kl_coef` takes the place of train.kl_coef.
@@ -22,6 +23,7 @@ _STRUCTURE = (
     "calls",
     "optional_calls",
     "zero_advantage",
+    "shared_options",
     "least_samples_per_prompt",
 )
 _COMMON_OPTIONS = {*ALWAYS_SETTABLE, *_STRUCTURE}
@@ -32,7 +34,7 @@ _SWITCHES = ("yes", "no", "y", "n", "on", "off", "true", "false")
 
 def check_option_names(overrides: Iterable[str], algorithm: Algorithm) -> None:
     for name in (override.partition("=")[0] for override in overrides):
-        if name.split(".")[1] not in (*algorithm, *ALWAYS_SETTABLE):
+        if name.split(".")[1] not in (*algorithm, *ALWAYS_SETTABLE, *Offer.of(algorithm).names):
             raise InputError(_no_option(name, algorithm))
 
 
@@ -64,7 +66,9 @@ def check_options(algorithm: Algorithm, own: Algorithm, written: Algorithm) -> N
     """
     # Code of the user's own may read any option, and take any value.
     if algorithm.get("module") == own.get("module") and _is_built_in(own):
-        for option in sorted(algorithm.keys() - own.keys() - _COMMON_OPTIONS, key=str):
+        # A shared option acts where it is offered. PPO has its own `entropy_coef`, with limits.
+        known = {*(own.keys() - SHARED), *_bounds(own), *_COMMON_OPTIONS, *Offer.of(own).names}
+        for option in sorted(algorithm.keys() - known, key=str):
             # One file may hold the options of several algorithms.
             if option in written and option not in _built_in_options():
                 raise InputError(_no_option(f"algorithm.{option}", own))
@@ -81,6 +85,7 @@ def check_options(algorithm: Algorithm, own: Algorithm, written: Algorithm) -> N
     if own.get("correction") in (None, *CORRECTIONS):  # Else the name is the algorithm's own.
         given = {name: algorithm[name] for name in COMMON if algorithm.get(name) is not None}
         convert(given, CommonOptions, key="algorithm")
+    SharedOptions.of(algorithm)
     for option, bounds in _bounds(algorithm).items():
         numeric = (bounds.min, bounds.above, bounds.max) != (None, None, None)
         kind = float | None if numeric else Any
@@ -104,7 +109,7 @@ def _is_built_in(algorithm: Algorithm) -> bool:
 
 def _built_in_options() -> set[str]:
     files = [yaml.safe_load(path.read_bytes()) for path in BUILT_IN.glob("algorithm/*.yaml")]
-    return {option for each in files for option in each.get("algorithm", each)}
+    return {*SHARED, *(option for each in files for option in each.get("algorithm", each))}
 
 
 def _bounds(algorithm: Algorithm) -> dict[str, Bounds]:
@@ -118,7 +123,7 @@ def _bounds(algorithm: Algorithm) -> dict[str, Bounds]:
 
 
 def _no_option(name: str, algorithm: Algorithm) -> str:
-    options = [*map(str, algorithm), *COMMON]
+    options = [*map(str, algorithm), *COMMON, *Offer.of(algorithm).names]
     advice = foreign_hint(name) or suggestion(name.split(".")[1], options) or hint(name)
     # For another algorithm's option, the hint would only repeat the name.
     advice = "" if advice.endswith(f" {name}?") else advice

@@ -34,6 +34,7 @@ from conf.keys import flatten
 from conf.schema import KEYS, Config, schema_name
 from conf.secret_check import check_no_secret
 from conf.sections import ROLES, Model
+from conf.shared_options import SHARED
 from conf.site import SITE_VARIABLE, site_folder
 
 _TYPES = {"float": "a number", "integer": "a whole number"}
@@ -217,7 +218,10 @@ def _run_hydra(
         own = _algorithm_of(hydra.compose(BASE, [f"algorithm={chosen}", "cluster=local"]))
     if options:
         check_option_names([each for each in options if each.startswith("algorithm.")], before)
-        node = hydra.compose(files.primary, overrides)
+        shared = tuple(f"algorithm.{name}=" for name in SHARED)  # No file need have a default.
+        node = hydra.compose(
+            files.primary, [f"++{each}" if each.startswith(shared) else each for each in overrides]
+        )
     for name, text in texts.items():
         escaped = text and re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
         OmegaConf.update(node, name, escaped, force_add=True)

@@ -23,16 +23,23 @@ algorithm:
     scale_by_std: {choices: [true, false]}
     weight_kl: {choices: [true, false]}
 
+  shared_options:
+    names: [dual_clip, entropy_coef, divide_by_max_length, mask_cut_off, overlong_penalty, overlong_tokens]
+    keys:
+      ended: {needed_by: mask_cut_off, written_by: actor_gen, read_by: [advantages, actor_train]}
+      mean_length: {needed_by: entropy_coef, written_by: advantages, read_by: [actor_train]}
+    for_module: runtime.algorithms
+
   optional_calls:
     ref_inf:
       needed_by: [kl_coef, models.ref.path]
-      for_module: runtime.algorithms.grpo
+      for_module: runtime.algorithms
 
   zero_advantage:
     actor_train:
       key: advantages
-      unless: [kl_coef]
-      for_module: runtime.algorithms.grpo
+      unless: [kl_coef, entropy_coef]
+      for_module: runtime.algorithms
 
   calls:
     actor_gen:

@@ -25,6 +25,10 @@ limits:
   bootstrap: {choices: [true, false]}
   entropy_coef: {least: 0}
 
+shared_options:
+  names: [dual_clip, mask_cut_off, overlong_penalty, overlong_tokens]
+  for_module: runtime.algorithms.ppo
+
 optional_calls:
   ref_inf:
     needed_by: [kl_coef, models.ref.path]

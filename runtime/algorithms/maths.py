@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from conf.shared_options import SharedOptions
+
 # By precision: two passes through one model agree on a typical log-prob to well within this.
 ROUNDING = {"float32": 2e-4, "bfloat16": 0.1}
 
@@ -40,9 +42,27 @@ def clipped_policy_loss(
     advantages: Tensor,
     clip: float,
     clip_high: float | None = None,
+    dual_clip: float | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """PPO's clipped surrogate loss, and where the clip binds. All tensors are [tokens]."""
+    """PPO's clipped surrogate loss, and where a clip binds. All tensors are [tokens]."""
     ratio = (logprobs - old_logprobs).exp()
+    return clipped_surrogate(ratio, advantages, clip, clip_high, dual_clip)
+
+
+def clipped_surrogate(
+    ratio: Tensor, advantages: Tensor, clip: float, clip_high: float | None, dual_clip: float | None
+) -> tuple[Tensor, Tensor]:
+    """The same for any ratio. `dual_clip` bounds it for a negative advantage (Ye et al., 2020)."""
     bounded = ratio.clamp(1 - clip, 1 + (clip if clip_high is None else clip_high))
     unclipped, clipped = -advantages * ratio, -advantages * bounded
-    return torch.maximum(unclipped, clipped), clipped > unclipped
+    loss, binds = torch.maximum(unclipped, clipped), clipped > unclipped
+    if dual_clip is None:
+        return loss, binds
+    beyond = (advantages < 0) & (ratio > dual_clip)
+    return torch.where(beyond, -advantages * dual_clip, loss), binds | beyond
+
+
+def overlong_penalty(lengths: Tensor, max_length: int, options: SharedOptions) -> Tensor:
+    """DAPO's soft length penalty, [samples]: it rises linearly over the last allowed tokens."""
+    buffer = options.overlong_tokens or min(max(max_length // 4, 1), 4096)
+    return options.overlong_penalty * ((lengths - max_length) / buffer + 1).clamp(0, 1)

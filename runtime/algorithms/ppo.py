@@ -3,16 +3,26 @@
 import torch
 from torch import Tensor
 
+from conf.shared_options import SharedOptions
 from runtime.algorithms.batch import Batch, Mean, Output
-from runtime.algorithms.maths import ROUNDING, clipped_policy_loss, log_ratio, whiten
+from runtime.algorithms.maths import (
+    ROUNDING,
+    clipped_policy_loss,
+    log_ratio,
+    overlong_penalty,
+    whiten,
+)
 
 
 def advantages(batch: Batch) -> dict[str, Tensor | Mean | float]:
-    """Advantages, returns and `scored`, all [tokens]. `scored` is False for a NaN reward."""
-    options = batch.options
-    scored = batch["reward"].isfinite()
+    """Advantages, returns and `scored`, all [tokens]. `scored` is False for a masked answer."""
+    options, shared = batch.options, SharedOptions.of(batch.options)
+    scored = batch["reward"].isfinite() & (batch["ended"] if shared.mask_cut_off else True)
     counted = batch.per_token(scored)
-    reward = batch["reward"].nan_to_num()
+    reward, metrics = batch["reward"].nan_to_num(), {}
+    if shared.overlong_penalty:
+        penalty = overlong_penalty(batch.lengths, options["max_new_tokens"], shared)
+        reward, metrics["overlong_penalty"] = reward - penalty, Mean(penalty)
     if options["normalize_rewards"]:
         reward = whiten(reward, scored)
     if options["bootstrap"]:
@@ -34,12 +44,17 @@ def advantages(batch: Batch) -> dict[str, Tensor | Mean | float]:
         "scored": counted,
         "kl": Mean(kl, counted & has_reference),
         "kl_coef": kl_coef,
+        **metrics,
     }
 
 
 def actor_loss(batch: Batch, output: Output) -> dict[str, Mean]:
     loss, clipped = clipped_policy_loss(
-        output.logprobs, batch["old_logprobs"], batch["advantages"], batch.options["clip"]
+        output.logprobs,
+        batch["old_logprobs"],
+        batch["advantages"],
+        batch.options["clip"],
+        dual_clip=SharedOptions.of(batch.options).dual_clip,
     )
     loss = batch.weighted(loss)
     if bonus := batch.options["entropy_coef"]:

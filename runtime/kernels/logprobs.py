@@ -40,9 +40,10 @@ class Softmax:
         if grad_entropy is None:
             grad = log_p.exp_().mul_(-grad_logprob[:, None])
         else:
-            grad = log_p.exp()
+            p = log_p.exp()
             log_p.add_(entropies[:, None]).mul_(-grad_entropy[:, None])
-            grad *= log_p.sub_(grad_logprob[:, None])
+            grad = log_p.sub_(grad_logprob[:, None]).mul_(p)
+            del p  # Before the cast, so that the peak stays the forward pass's, as it is planned.
         return grad.scatter_add_(1, self._columns, (grad_logprob * self._held)[:, None]).to(dtype)
 
 

@@ -32,7 +32,8 @@ def _decouple_call(graph: Graph, sampling: Call, config: Config) -> Graph:
         mode = "truncate" if stale else "none"
     old = [key for key, output in sampling.writes.items() if output == "logprobs"]
     # The keys that mean the anchor. Synchronously, the sampler is the trainer up to rounding.
-    moved = old if stale or mode != "none" else []
+    recomputed = stale or mode != "none" or config.algorithm.get("recompute_old_logprobs")
+    moved = old if recomputed else []
     # A greedy token was not drawn with the probability that is stored for it.
     if sampling.greedy or config.generation.temperature == 0 or not on_own_samples:
         mode = "none"

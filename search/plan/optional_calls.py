@@ -1,10 +1,11 @@
-"""Leaves out the calls that an algorithm's YAML lists as optional, when nothing needs them."""
+"""Fits an algorithm's calls to its options: drops optional calls, and adds the keys they need."""
 
 from dataclasses import dataclass, field, replace
 
 from conf.convert import convert
 from conf.errors import InputError, suggestion
 from conf.schema import Config
+from conf.shared_options import Offer, SharedOptions, holds_for
 from search.plan.graph import Call, Kind
 
 _WHERE = "algorithm.optional_calls"
@@ -28,7 +29,7 @@ def needed_calls(calls: list[Call], config: Config) -> list[Call]:
     entries = convert(written, dict[str, OptionalCall | None], key=_WHERE)
     kept = {call.name: call for call in calls}
     for name, entry in entries.items():
-        if not entry or entry.for_module not in (None, config.algorithm["module"]):
+        if not entry or not holds_for(entry.for_module, config.algorithm):
             continue
         # A graph that was built on a built-in one may have renamed its calls.
         if entry.for_module and not {name, *entry.also_drops} <= kept.keys():
@@ -40,7 +41,25 @@ def needed_calls(calls: list[Call], config: Config) -> list[Call]:
                 unread = (*gone, *entry.also_drops.get(call.name, ()))
                 reads = tuple(key for key in call.reads if key not in unread)
                 kept[call.name] = replace(call, reads=reads)
-    return list(kept.values())
+    return _with_extra_keys(list(kept.values()), config)
+
+
+def _with_extra_keys(calls: list[Call], config: Config) -> list[Call]:
+    """The calls, with the keys that `algorithm.shared_options` lists for the options that are set."""
+    options, by_name = SharedOptions.of(config.algorithm), {call.name: call for call in calls}
+    for key, extra in Offer.of(config.algorithm).keys.items():
+        if not getattr(options, extra.needed_by, None):
+            continue
+        if missing := sorted({extra.written_by, *extra.read_by} - by_name.keys()):
+            raise InputError(
+                f"algorithm.{extra.needed_by} needs the call {missing[0]}, which this graph lacks. "
+                f"Name its calls in algorithm.shared_options.keys.{key}."
+            )
+        writer = by_name[extra.written_by]
+        by_name[writer.name] = replace(writer, writes={key: key, **writer.writes})
+        for call in map(by_name.__getitem__, extra.read_by):
+            by_name[call.name] = replace(call, reads=tuple(dict.fromkeys((*call.reads, key))))
+    return list(by_name.values())
 
 
 def _check_names(name: str, entry: OptionalCall, calls: list[Call]) -> None:
@@ -54,7 +73,7 @@ def _check_names(name: str, entry: OptionalCall, calls: list[Call]) -> None:
 
 def any_is_set(keys: list[str], config: Config, where: str) -> bool:
     """Whether any of these options or config keys is set, and is not 0 or false."""
-    known = config.by_key() | config.options
+    known = config.by_key() | vars(SharedOptions()) | config.options
     for key in keys:
         if key not in known:
             raise InputError(

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from conf.convert import convert
 from conf.errors import InputError
 from conf.schema import Config
+from conf.shared_options import holds_for
 from search.plan.graph import Graph, Kind
 from search.plan.optional_calls import any_is_set
 
@@ -29,7 +30,7 @@ class ZeroAdvantage:
 def with_skipping(graph: Graph, config: Config) -> Graph:
     written, calls = config.algorithm.get("zero_advantage") or {}, dict(graph.calls)
     for name, entry in convert(written, dict[str, ZeroAdvantage | None], key=_WHERE).items():
-        if not entry or entry.for_module not in (None, config.algorithm["module"]):
+        if not entry or not holds_for(entry.for_module, config.algorithm):
             continue
         keys = (entry.key, entry.baseline) if entry.baseline else (entry.key,)
         if problem := _problem(graph, name, keys):

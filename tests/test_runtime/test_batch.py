@@ -19,16 +19,17 @@ from toolkit import Batch, Output
 
 LENGTHS = [3, 1, 4, 2]
 SAMPLES = range(len(LENGTHS))
+GROUP_KEYS = ("advantages", "scored", "ended", "mean_length")
 # A meta tensor has no values, so whatever would sync with the host raises.
 META = SimpleNamespace(tensor=lambda values: torch.from_numpy(values).to("meta"))
 
 
 def meta_batch(call, options=None, by_sample=()):
     def column(key):
-        dtype = bool if key in ("scored", "response_mask") else np.float32
+        dtype = bool if key in ("scored", "ended", "response_mask") else np.float32
         return {n: np.ones(1 if key in by_sample else LENGTHS[n], dtype) for n in SAMPLES}
 
-    columns = {key: column(key) for key in call.inputs}
+    columns = {key: column(key) for key in (*call.inputs, "old_logprobs")}
     return Samples(call=call, prompts={}, columns=columns, options=options).batch(SAMPLES, META)
 
 
@@ -36,8 +37,12 @@ def meta_batch(call, options=None, by_sample=()):
     ("keys", "by_sample"),
     [
         ("algorithm=ppo algorithm.entropy_coef=0.1", ()),
-        ("algorithm=grpo", ("advantages", "scored")),
-        ("algorithm=grpo algorithm.average=sequence", ("advantages", "scored")),
+        ("algorithm=grpo", GROUP_KEYS),
+        ("algorithm=grpo algorithm.average=sequence", GROUP_KEYS),
+        ("algorithm=dapo algorithm.dual_clip=3", GROUP_KEYS),
+        ("algorithm=gspo algorithm.mask_cut_off=true algorithm.entropy_coef=0.1", GROUP_KEYS),
+        ("algorithm=cispo algorithm.divide_by_max_length=true", GROUP_KEYS),
+        ("algorithm=distill models.teacher.path=tiny", ()),
         ("algorithm=remax", ("reward", "greedy_reward")),
         ("algorithm=dpo", ()),
         ("algorithm=rm", ()),
@@ -48,7 +53,7 @@ def test_a_loss_runs_forward_and_backward_on_meta_tensors(keys, by_sample):
     config = compose(keys.split())
     graph, module = build_graph(config), import_module(config.algorithm["module"])
     for call in (graph.calls[name] for name in graph.trained.values()):
-        batch = meta_batch(call, {"kl_coef": 0.1, **config.algorithm}, by_sample)
+        batch = meta_batch(call, config.options, by_sample)
         hidden = torch.empty(sum(LENGTHS), device="meta", requires_grad=True)
         output = Output(logprobs=hidden, entropy=hidden, values=hidden, score=hidden[: len(batch)])
         returned = getattr(module, call.fn)(batch, output)

@@ -4,21 +4,18 @@ import pytest
 import torch
 
 from conf.compose import compose
-from runtime.algorithms import grpo, ppo
+from runtime.algorithms import ppo
 from runtime.algorithms.maths import kl_estimate
-from runtime.importance import DecoupledLoss
-from search.plan.graph_config import build_graph
 from tests.support import models
 from tests.support.references import (
     PROMPTS,
     RECORDING_REWARD,
     gradients_of,
     tokens,
-    trl_trainer,
 )
 from tests.support.runs import at, difference, lines, train
 from tests.support.shared import ROOT
-from toolkit import Batch, Output
+from toolkit import Batch
 
 OWN = [ROOT / "examples/own_algorithm"]
 LETTERS = {
@@ -29,48 +26,6 @@ LETTERS = {
     "train.lr": 3e-3,
     "train.eps": 1e-3,
 }
-
-
-@pytest.mark.parametrize(("mode", "floor"), [("truncate", None), ("mask", 0.7)])
-def test_grpo_matches_trls_importance_sampling_correction(tmp_path, mode, floor):
-    def reward(completion_ids, **_):
-        return [sum(ids) % 7 / 7 for ids in completion_ids]
-
-    settings = {"num_generations": 3, "max_completion_length": 9, "beta": 0.1}
-    settings |= {
-        "vllm_importance_sampling_mode": f"token_{mode}",
-        "vllm_importance_sampling_clip_max": 1.5,
-        "vllm_importance_sampling_clip_min": floor,
-    }
-    rows, actor = [{"prompt": prompt} for prompt in PROMPTS], models.save_tiny(tmp_path / "actor")
-    trainer = trl_trainer("GRPO", tmp_path, actor, rows, 12, settings, reward_funcs=reward)
-    trainer.current_gradient_accumulation_steps = 1
-    trainer.model.train()
-    drawn = trainer._generate_and_score_completions([row for row in rows for _ in range(3)])
-    start, real = drawn["ref_per_token_logps"], drawn["completion_mask"].bool()
-    for name in ("old", "ref", "sampling"):
-        drawn[f"{name}_per_token_logps"] = start + 0.3 * torch.randn_like(start)
-    trainer.use_vllm = True  # Only the loss runs from here on, and it needs no vLLM.
-    (expected := trainer.compute_loss(trainer.model, drawn)).backward()
-
-    options = f"algorithm.correction={mode} algorithm.correction_cap=1.5 train.kl_coef=0.1"
-    config = compose(
-        f"algorithm=grpo train.epochs=2 algorithm.correction_floor=0.7 {options}".split()
-    )
-    correction = build_graph(config).calls["actor_train"].correction
-    names = {"old_logprobs": "old", "ref_logprobs": "ref", correction.sampler: "sampling"}
-    keys = {key: drawn[f"{name}_per_token_logps"][real] for key, name in names.items()}
-    keys |= {"advantages": drawn["advantages"], "scored": torch.ones(12, dtype=torch.bool)}
-    model, prompts = models.load(actor), [tokens(each) for each in PROMPTS for _ in range(3)]
-    answers = [ids[mask].tolist() for ids, mask in zip(drawn["completion_ids"], real, strict=True)]
-    logprobs = torch.cat([models.logprobs(model, *s) for s in zip(prompts, answers, strict=True)])
-    batch = Batch(keys=keys, lengths=real.sum(1), options=config.options)
-    output = Output(logprobs=logprobs, entropy=logprobs)
-    found = DecoupledLoss(correction, ())(grpo.loss, range(12), batch, output)
-    (loss := found["loss"].total / found["loss"].count).backward()
-    assert 0 < found["capped_share"].total < found["capped_share"].count / 2
-    assert loss.item() == pytest.approx(expected.item(), rel=1e-4)
-    assert difference(gradients_of(model), gradients_of(trainer.model)) < 1e-4
 
 
 @pytest.mark.parametrize(

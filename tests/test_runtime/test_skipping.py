@@ -89,6 +89,8 @@ def test_a_loss_that_has_a_gradient_after_all_is_stopped(ranks, keys, tmp_path):
         ("algorithm=grpo train.kl_coef=0", ("advantages",)),
         ("algorithm=grpo train.kl_coef=0 models.reward.path=tiny", ()),
         ("algorithm=grpo train.kl_coef=0 algorithm.module=reinforce.py", ()),
+        ("algorithm=gspo", ("advantages",)),
+        ("algorithm=cispo algorithm.entropy_coef=0.01", ()),
         ("algorithm=remax", ("reward", "greedy_reward")),
         ("algorithm=reinforce", ()),
         (
