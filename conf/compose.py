@@ -188,18 +188,22 @@ def _hydra_schema(kind: Any, roles: Collection[str]) -> type:
 
 
 def _check_roles(values: dict[str, Any]) -> None:
-    """Refuse a role that no call uses: it is most likely a misspelled one."""
+    """Refuse a role that is no reward model and that no call uses: it is likely misspelled."""
     used = {
         str(v) for name, v in flatten(values["algorithm"]) if re.match(r"calls\..+\.model$", name)
     }
     for role, model in values.get("models", {}).items():
-        if role not in ROLES and role not in used:
+        if role not in ROLES and role not in used and model.get("reward_weight") is None:
             given = next((name for name, v in model.items() if v not in (None, False)), "path")
             close = get_close_matches(role, [*used, *ROLES], n=1, cutoff=0.7)
             raise InputError(
                 f"models.{role}.{given} is not a config key: the calls of "
                 f"{values['algorithm'].get('name')} use {', '.join(sorted(used))}, and no `{role}`."
-                + "".join(f" Did you mean models.{each}.{given}?" for each in close)
+                + (
+                    f" Did you mean models.{close[0]}.{given}?"
+                    if close
+                    else f" For a further reward model, also set models.{role}.reward_weight."
+                )
             )
 
 

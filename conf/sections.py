@@ -19,6 +19,9 @@ class Model:
     """Its learning rate, if it is trained. Unset: `train.lr`."""
     head: str | None = key(None, Tag.FIXED, choices=("lm", "value", "reward"))
     """For a role of your own: it gives log-probs, a value a token, or a score. Unset: `lm`."""
+    reward_weight: float | None = key(None, Tag.REPLAN)
+    """Makes a role of your own a further reward model, whose score has this weight. With 0 it is
+    only logged."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +75,7 @@ class Reward:
     kwargs: dict[str, Any] = key({}, Tag.REWARD_FN)
     """Arguments for the functions, as in `{tolerance: 0.01}`. Each gets those that it takes."""
     model_weight: float = key(1.0, Tag.REPLAN)
-    """The weight of the reward model's score."""
+    """The weight of the score of `models.reward`."""
     timeout_seconds: float = key(60.0, Tag.REWARD_FN, above=0)
     """The time limit on one call of a function."""
     on_error: str = key("stop", Tag.REWARD_FN, choices=("stop", "skip"))
@@ -154,8 +157,8 @@ class Train:
     max_grad_norm: float = key(1.0, Tag.SHARED, min=0)
     """Gradients are clipped to this norm; 0 is off."""
     kl_coef: float = key(0.05, Tag.SHARED, min=0)
-    """The weight of the KL penalty in PPO and GRPO. With 0 no reference runs, unless
-    `models.ref.path` is set."""
+    """The weight of the KL penalty in PPO, GRPO and its variants; DAPO, GSPO and CISPO default to
+    0. With 0 no reference runs, unless `models.ref.path` is set."""
     skip_zero_advantages: bool = key(True, Tag.REPLAN | Tag.SAMPLING)
     """In ReMax, and in GRPO without a KL penalty, samples whose advantage is zero skip the model.
     The gradient stays as it is."""

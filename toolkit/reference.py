@@ -7,6 +7,7 @@ from conf.algorithm_keys import CommonOptions
 from conf.config_files import BUILT_IN
 from conf.keys import walk
 from conf.schema import KEYS
+from conf.shared_options import SharedOptions
 from toolkit.terminal.key_help import default_of
 
 _INTRODUCTION = """\
@@ -42,10 +43,17 @@ train: {lr: 2e-6}
 - An unknown key, or a key written twice in a file, is refused. For TRL's and verl's usual keys, the
   message names the one to use, where there is one.
 - `models.NAME` is a [further model](algorithms.md#further-models) that your algorithm's calls
-  name, such as a teacher. It needs a `path`.
+  name, such as a teacher, or a [further reward model](rewards.md#several-reward-models). It needs
+  a `path`.
 - A key that the run would not use, such as `train.kl_coef` with `algorithm=dpo`, draws a warning.
 """
 _HEADER = "| key | default | meaning |\n|---|---|---|"
+_SHARED = """\
+## Shared loss options
+
+[algorithms.md](algorithms.md#loss-options) says which algorithm has which.
+"""
+_BASE = re.compile(r"^defaults: \[(\w+)", re.MULTILINE)
 _OPTION = re.compile(r"^(?: {2})?(\w+): (\S+) +# (.*)$", re.MULTILINE)
 
 
@@ -57,10 +65,14 @@ def page() -> str:
     common = walk(CommonOptions, "algorithm.")
     rows = [_row(name, default_of(item), item.meaning) for name, item in common]
     parts.append("\n".join(["## Every algorithm that generates\n", _HEADER, *rows, ""]))
+    shared = walk(SharedOptions, "algorithm.")
+    rows = [_row(name, default_of(item), item.meaning) for name, item in shared]
+    parts.append("\n".join([_SHARED, _HEADER, *rows, ""]))
     for path in sorted((BUILT_IN / "algorithm").glob("*.yaml")):
-        options = _OPTION.findall(path.read_text())
+        options = _OPTION.findall(text := path.read_text())
+        bases = [f"It also has the options of `{base}`.\n" for base in _BASE.findall(text)]
         if rows := [_row(f"algorithm.{name}", *rest) for name, *rest in options]:
-            parts.append("\n".join([f"## algorithm={path.stem}\n", _HEADER, *rows, ""]))
+            parts.append("\n".join([f"## algorithm={path.stem}\n", *bases, _HEADER, *rows, ""]))
     return "\n".join(parts)
 
 

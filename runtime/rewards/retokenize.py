@@ -17,14 +17,15 @@ from runtime.data.text import Text
 from runtime.data.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
 from runtime.folder import Inputs
 from runtime.rewards.process import RewardError
-from search.plan.graph import Graph
 from search.plan.model.reading import read_spec
 
 
 class Retokenizer:
-    def __init__(self, data: Data, inputs: Inputs, graph: Graph, cache: Path) -> None:
-        assert graph.reward_model
-        folder, main = (Path(inputs.models[m]) for m in (graph.reward_model, graph.main_model))
+    def __init__(
+        self, data: Data, inputs: Inputs, model: str, main_model: str, cache: Path
+    ) -> None:
+        self._name = "the reward model" if model == "reward" else f"the reward model {model}"
+        folder, main = Path(inputs.models[model]), Path(inputs.models[main_model])
         self._settings, self._tokenizer = data, _reward_tokenizer(data, folder, main, cache)
         self._positions = read_spec(folder).max_positions
         self._texts = {Path(each): Text(each) for each in (inputs.data, inputs.eval_data) if each}
@@ -53,7 +54,7 @@ class Retokenizer:
         except RowError as error:
             if not completion:
                 return self.render(record, " ")  # Mistral's templates refuse an empty answer.
-            raise RewardError(f"{record.place}: for the reward model, {error}") from None
+            raise RewardError(f"{record.place}: for {self._name}, {error}") from None
 
     @cached_property
     def _template(self) -> ChatTemplate:

@@ -1,6 +1,7 @@
 """The calls that see a whole step, on the last rank's CPU."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from types import ModuleType
@@ -30,8 +31,10 @@ class HostCalls:
     rank: int
     # The algorithm's Python module.
     module: ModuleType
-    retokenizer: Retokenizer | None
-    reward_model_weight: float
+    # By retokenize call.
+    retokenizers: Mapping[str, Retokenizer]
+    # By the key of its score: a reward model's name in metrics and samples, and its weight.
+    reward_models: Mapping[str, tuple[str, float]]
     extras: Extras
 
     def perform(self, loader: BatchLoader) -> tuple[Columns, Reply]:
@@ -56,23 +59,29 @@ class HostCalls:
         return results.columns()
 
     def _retokenize(self, loader: BatchLoader, samples: Samples, reply: Reply) -> Columns:
-        assert self.retokenizer
-        texts = self.retokenizer.tokens(loader.folder, loader.data_rows(), _responses(samples))
+        retokenizer = self.retokenizers[loader.call.name]
+        texts = retokenizer.tokens(loader.folder, loader.data_rows(), _responses(samples))
         return {key: dict(enumerate(texts)) for key in loader.call.writes}
 
     def _reward(self, loader: BatchLoader, samples: Samples, reply: Reply) -> Columns:
         """Adds up the scores. An invalid one makes the reward NaN, which algorithms leave out."""
         [key] = loader.call.writes
-        reward = np.zeros(len(loader.sample_ids), np.float32)
-        for part in loader.call.reads:
-            weight = self.reward_model_weight if part.endswith(".model") else 1.0
-            reward += weight * np.concatenate(list(samples.columns[part].values()))
+        call, main = loader.call, loader.call.response == RESPONSE
+        reward = np.full(len(loader.sample_ids), 0 if call.reads else np.nan, np.float32)
+        for part in call.reads:
+            scores = np.concatenate(list(samples.columns[part].values()))
+            name, weight = self.reward_models.get(part, (None, 1.0))
+            reward += weight * scores if weight else 0
+            if name and main:
+                reply.means[f"reward/{name}"] = _finite_mean(scores)
         reward[~np.isfinite(reward)] = np.nan
-        valid, main = reward[~np.isnan(reward)], loader.call.response == RESPONSE
-        reply.means["reward" if main else key] = (float(valid.sum(dtype=float)), len(valid))
+        if call.reads:
+            reply.means["reward" if main else key] = _finite_mean(reward)
+        if main and call.reads:
+            reply.totals["invalid_rewards"] = int(np.isnan(reward).sum())
+        if main and not call.only_watches:
+            reply.means["no_spread_share"] = _zero_std_groups(reward, call.samples_per_row)
         if main:
-            reply.totals["invalid_rewards"] = len(reward) - len(valid)
-            reply.means["no_spread_share"] = _zero_std_groups(reward, loader.call.samples_per_row)
             extras = self.extras.pop(loader.request.step, [])
             if not loader.request.evaluating:
                 reply.logged_samples = _logged_samples(loader, _responses(samples), reward)
@@ -85,6 +94,11 @@ class HostCalls:
 
 def _responses(samples: Samples) -> list[np.ndarray]:
     return list(samples.columns[samples.call.response].values())
+
+
+def _finite_mean(scores: np.ndarray) -> tuple[float, float]:
+    valid = scores[np.isfinite(scores)]
+    return float(valid.sum(dtype=float)), len(valid)
 
 
 def _zero_std_groups(reward: np.ndarray, per_row: int) -> tuple[float, float]:

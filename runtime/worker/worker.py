@@ -32,6 +32,7 @@ from runtime.worker.rollout_store import RolloutStore
 from runtime.worker.sample_store import Columns, SampleStore
 from runtime.worker.score_calls import ScoreCalls, answer_sender
 from search.plan.graph import Call, HeadKind, Kind
+from search.plan.reward_calls import reward_weights
 from search.plan.schedule import Action, Lane, Verb
 from search.plan.scorers import Scorers
 from search.plan.workload import lognormal_lengths
@@ -225,14 +226,18 @@ def _model_calls(
 
 
 def _host_calls(run: RunContext, module: ModuleType, extras: Extras) -> HostCalls:
-    config, graph, retokenizer = run.config, run.graph, None
-    if graph.has(Kind.RETOKENIZE):
-        retokenizer = Retokenizer(config.data, run.inputs, graph, cache_folder(config.cache_dir))
+    config, graph, cache = run.config, run.graph, cache_folder(run.config.cache_dir)
     return HostCalls(
         rank=run.host_rank,
         module=module,
-        retokenizer=retokenizer,
-        reward_model_weight=config.reward.model_weight,
+        retokenizers={
+            call: Retokenizer(config.data, run.inputs, model, graph.main_model, cache)
+            for call, model in graph.retokenized.items()
+        },
+        reward_models={
+            key: (f"models.{model}", reward_weights(config)[model])
+            for key, model in graph.reward_models.items()
+        },
         extras=extras,
     )
 

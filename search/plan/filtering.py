@@ -44,8 +44,8 @@ def with_filter(graph: Graph, config: Config) -> Graph:
 def _dynamic_sampling(graph: Graph, config: Config) -> Call:
     """DAPO's filter (Yu et al., 2025), which needs a group of rewards for each row."""
     setting = f"train.oversample={config.train.oversample:g} drops rows whose rewards are all equal"
-    if not (rewards := graph.main_rewards):
-        raise InputError(f"{setting}, and {graph.name} has no reward. Set it to 1.")
+    if not (rewards := [call for call in graph.main_rewards if not call.only_watches]):
+        raise InputError(f"{setting}, and {graph.name} learns from no reward. Set it to 1.")
     if rewards[0].samples_per_row < 2:
         raise InputError(f"{setting}, so generation.samples_per_prompt must be at least 2.")
     if DYNAMIC_SAMPLING in graph.calls:

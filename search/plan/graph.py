@@ -37,7 +37,7 @@ class Kind(StrEnum):
     FILTER = "filter"  # Chooses the samples that later calls get (`filtering.py`).
     RETOKENIZE = "retokenize"  # Writes each sample in a reward model's own tokens.
     REWARD_FUNCTIONS = "score"  # The user's own.
-    REWARD = "reward"  # Adds up their scores and the reward model's.
+    REWARD = "reward"  # Adds up their scores and the reward models'.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -74,6 +74,8 @@ class Call:
     writes: dict[str, str] = field(default_factory=dict, hash=False)
     samples_per_row: int = 1
     greedy: bool = False
+    # A reward that is logged, but not learned from. With no parts, it logs only the answers.
+    only_watches: bool = False
     # False where the response key holds the whole text.
     uses_prompt: bool = True
     correction: Correction | None = None
@@ -162,10 +164,20 @@ class Graph:
         return {c.model: c.name for c in self.calls.values() if c.updates and c.model}
 
     @cached_property
-    def reward_model(self) -> str | None:
-        """The model whose score the reward calls add to those of the reward functions."""
+    def reward_models(self) -> dict[str, str]:
+        """The keys that reward calls add up and that hold a model's score, each with its model."""
         parts = (key for c in self.calls.values() if c.kind is Kind.REWARD for key in c.reads)
-        return next(filter(None, (self.calls[self.writers[key]].model for key in parts)), None)
+        return {key: model for key in parts if (model := self.calls[self.writers[key]].model)}
+
+    @property
+    def reward_model(self) -> str | None:
+        return next(iter(self.reward_models.values()), None)
+
+    @cached_property
+    def retokenized(self) -> dict[str, str]:
+        """The retokenize calls, each with the reward model that reads its tokens."""
+        scoring = (self.calls[self.writers[key]] for key in self.reward_models)
+        return {self.writers[c.response]: c.model for c in scoring if c.model and not c.uses_prompt}
 
     @cached_property
     def main_rewards(self) -> tuple[Call, ...]:
@@ -259,10 +271,12 @@ class Graph:
 
     @cached_property
     def evaluated(self) -> frozenset[str]:
-        """What runs on held-out data: up to the reward if there is one, or else up to the loss.
+        """What runs on held-out data: up to the reward, and up to the loss if none is learned from.
 
         No filter does, as a score must be of all rows.
         """
         ends = [call.name for call in self.main_rewards]
-        needed = self.with_ancestors(ends or list(self.trained.values()))
+        if all(call.only_watches for call in self.main_rewards):
+            ends += self.trained.values()
+        needed = self.with_ancestors(ends)
         return frozenset(name for name in needed if self.calls[name].kind is not Kind.FILTER)

@@ -7,11 +7,13 @@ from conf.convert import check_names, convert
 from conf.errors import InputError, suggestion
 from conf.schema import Config
 from conf.sections import ROLES
+from conf.shared_options import SharedOptions
 from search.plan.decoupling import decouple
 from search.plan.filtering import with_filter
 from search.plan.graph import GENERATED, RESPONSE, RESPONSES_PER_ROW, Call, Graph, HeadKind, Kind
 from search.plan.held_out import HeldOutBatching
 from search.plan.optional_calls import needed_calls
+from search.plan.reward_calls import expand_reward, reward_weights
 from search.plan.skipping import with_skipping
 from search.plan.staleness import Staleness
 
@@ -21,22 +23,24 @@ _FIELDS = {
     Kind.TRAIN: ("model", "response", "reads", "fn"),
     Kind.FUNCTION: ("writes", "response", "reads", "fn"),
     Kind.FILTER: ("response", "reads", "fn"),
-    Kind.REWARD: ("writes", "response"),
+    Kind.REWARD: ("writes", "response", "only_watches"),
 }
 
 
 def build_graph(config: Config, *, retokenize: bool = False) -> Graph:
-    """`retokenize` says that the reward model reads each sample as text, in its own tokens."""
+    """`retokenize` says that the reward models read each sample as text, in their own tokens."""
     spec = config.algorithm
     name, data = str(spec.get("name", "")), spec.get("data", "prompts")
     if not name or not isinstance(spec.get("calls"), dict) or "module" not in spec:
         raise InputError("An algorithm's YAML file needs `name`, `module` and `calls`.")
     if data not in RESPONSES_PER_ROW:
         raise InputError(f"algorithm.data={data} must be one of {', '.join(RESPONSES_PER_ROW)}.")
+    written = [_read_call(call_name, entry, config) for call_name, entry in spec["calls"].items()]
+    frozen = reward_weights(config).keys() - {call.model for call in written if call.updates}
     calls: list[Call] = []
-    for call_name, entry in spec["calls"].items():
-        call = _read_call(call_name, entry, config)
-        calls += _expand_reward(call, config, retokenize) if call.kind is Kind.REWARD else [call]
+    for call in written:
+        is_reward = call.kind is Kind.REWARD
+        calls += expand_reward(call, config, frozen if retokenize else ()) if is_reward else [call]
     if config.train.ref_ema:
         calls.append(_ema_call(calls, name, config.train.ref_ema))
     by_name = {call.name: call for call in calls}
@@ -111,6 +115,11 @@ def _check_role(role: str, where: str, config: Config) -> None:
             f"{where} uses the model {role}, and models.{role}.path is not set."
             + suggestion(role, [each for each in config.models if each != role])
         )
+    if config.models[role].reward_weight is not None:
+        raise InputError(
+            f"{where} uses the model {role}, which models.{role}.reward_weight makes a part of "
+            "the reward. Give the reward model a name of its own."
+        )
 
 
 def _check_outputs(call: Call, where: str, config: Config) -> Call:
@@ -135,29 +144,6 @@ def _check_outputs(call: Call, where: str, config: Config) -> Call:
     if len(tokens) != 1:
         raise InputError(f"{where} must write its tokens once, as in {{{RESPONSE}: tokens}}.")
     return replace(call, response=tokens[0])
-
-
-def _expand_reward(call: Call, config: Config, retokenize: bool) -> list[Call]:
-    """The reward model and the reward functions run side by side, and are then added up."""
-    parts = []
-    if config.models["reward"].path:
-        score = {f"{call.name}.model": "score"}
-        infer = replace(
-            call, name=f"{call.name}_inf", kind=Kind.INFER, model="reward", writes=score
-        )
-        if retokenize:
-            text = f"{call.name}.text"
-            name = f"{call.name}_text"
-            parts.append(replace(call, name=name, kind=Kind.RETOKENIZE, writes={text: "tokens"}))
-            infer = replace(infer, response=text, uses_prompt=False)
-        parts.append(infer)
-    if config.reward.fn:
-        score = {f"{call.name}.fn": "score"}
-        parts.append(
-            replace(call, name=f"{call.name}_fn", kind=Kind.REWARD_FUNCTIONS, writes=score)
-        )
-    scores = [key for part in parts if part.kind is not Kind.RETOKENIZE for key in part.writes]
-    return [*parts, replace(call, reads=tuple(scores), writes=dict.fromkeys(call.writes, "reward"))]
 
 
 def _ema_call(calls: list[Call], algorithm: str, rate: float) -> Call:
@@ -219,6 +205,12 @@ def _check_sizes(graph: Graph, config: Config) -> None:
         raise InputError(
             f"{graph.name} compares answers to one prompt: generation.samples_per_prompt="
             f"{config.generation.samples_per_prompt} must be at least {fewest}."
+        )
+    limit = config.generation.max_new_tokens
+    if (buffer := SharedOptions.of(config.algorithm).overlong_tokens or 0) > limit:
+        raise InputError(
+            f"algorithm.overlong_tokens={buffer} is over generation.max_new_tokens={limit}. It is "
+            "the number of last allowed tokens over which the penalty rises."
         )
     for name in graph.trained.values():
         call = graph.calls[name]

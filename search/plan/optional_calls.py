@@ -45,7 +45,7 @@ def needed_calls(calls: list[Call], config: Config) -> list[Call]:
 
 
 def _with_extra_keys(calls: list[Call], config: Config) -> list[Call]:
-    """The calls, with the keys that `algorithm.shared_options` lists for the options that are set."""
+    """The calls, with the keys that the shared options need, where those are set."""
     options, by_name = SharedOptions.of(config.algorithm), {call.name: call for call in calls}
     for key, extra in Offer.of(config.algorithm).keys.items():
         if not getattr(options, extra.needed_by, None):

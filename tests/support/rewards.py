@@ -31,6 +31,5 @@ class pool_of:
 
 
 def retokenizer_of(checked):
-    return Retokenizer(
-        checked.config.data, checked.inputs, checked.graph, cache_folder(checked.config.cache_dir)
-    )
+    cache = cache_folder(checked.config.cache_dir)
+    return Retokenizer(checked.config.data, checked.inputs, "reward", "actor", cache)

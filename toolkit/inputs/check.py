@@ -61,26 +61,27 @@ def check_inputs(config: Config, keep_tied: Collection[str] = ()) -> Checked:
         # Synthetic answers run to their full length, so that benchmarks compare.
         end_tokens=[] if config.data.path == SYNTHETIC else reader.end_tokens,
     )
-    if inputs.retokenize and chat:
-        retokenizer = Retokenizer(config.data, inputs, graph, cache_folder(config.cache_dir))
+    graph, cache = build_graph(config, retokenize=inputs.retokenize), cache_folder(config.cache_dir)
+    for name in dict.fromkeys(graph.retokenized.values()) if chat else ():
+        retokenizer = Retokenizer(config.data, inputs, name, graph.main_model, cache)
         _check_reward_template(retokenizer, list(rows.values()))
     return Checked(
         config=config,
-        graph=build_graph(config, retokenize=inputs.retokenize),
+        graph=graph,
         specs={name: model.spec for name, model in models.items()},
         inputs=inputs,
     )
 
 
 def reward_reads_text(config: Config) -> bool:
-    """Whether the reward model gets each sample as text, even if it shares the actor's tokenizer.
+    """Whether the reward models get each sample as text, even if they share the actor's tokenizer.
 
     The sampled tokens lack the template's last tokens, and may lack an end token. With random
     weights or synthetic data, as in a benchmark, that changes nothing."""
-    reward, graph = config.models["reward"], build_graph(config)
-    real = not reward.random_weights and reward.path not in (None, TINY)
-    texts = config.data.path not in (None, SYNTHETIC)
-    return real and graph.has(Kind.REWARD) and texts and "reward" not in graph.trained
+    graph = build_graph(config)
+    frozen = (config.models[m] for m in graph.reward_models.values() if m not in graph.trained)
+    real = any(not model.random_weights and model.path != TINY for model in frozen)
+    return real and config.data.path not in (None, SYNTHETIC)
 
 
 def data_lengths(inputs: Inputs) -> DataLengths:
@@ -112,7 +113,8 @@ def _check_all_is_given(config: Config, graph: Graph) -> None:
             "data.path is not set. Name a file of prompts, completions or pairs; "
             "or set data.path=synthetic for a benchmark."
         )
-    if any(call.kind is Kind.REWARD and not call.reads for call in graph.calls.values()):
+    rewards = (call for call in graph.calls.values() if call.kind is Kind.REWARD)
+    if any(not call.reads and not call.only_watches for call in rewards):
         raise InputError(
             f"{graph.name} needs a reward. Set reward.fn (FILE.py:NAME, or a built-in such as "
             "gsm8k), models.reward.path, or both."

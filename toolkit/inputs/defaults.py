@@ -32,7 +32,7 @@ def with_defaults(config: Config) -> Config:
     data = replace(data, path=path, weights=data.weights if isinstance(path, list) else [])
     if not data.path and main.path == TINY:
         data = replace(data, path=LETTERS)
-    lacks_reward = graph.has(Kind.REWARD) and not reward.fn and not models["reward"].path
+    lacks_reward = graph.has(Kind.REWARD) and not reward.fn and not graph.reward_models
     if lacks_reward and data.path in (LETTERS, SYNTHETIC):
         reward = replace(reward, fn=data.path)
     functions = [str(_absolute_spec(spec)) for spec in read_specs(reward)]

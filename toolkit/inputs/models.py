@@ -150,7 +150,7 @@ def check_vocabularies(
         else:  # Only the sizes can tell that the tokens are the same.
             spare = model.spec.vocab - main.spec.vocab
             fits = spare == 0 or (spare > 0 and model.spec.scores)
-        if name != "reward" and not fits:
+        if not fits and name not in ("reward", *graph.reward_models.values()):
             raise vocabulary_error(model, main)
     padded = any(each.spec.vocab > used for each in models.values() if not each.spec.scores)
     return used if graph.has(Kind.GENERATE) and padded else None

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from conf.algorithm_keys import COMMON, CommonOptions
 from conf.keys import Tag
 from conf.schema import KEYS, Config, tags_of
+from conf.shared_options import SharedOptions
 from runtime.data.builtin import SYNTHETIC
 from runtime.rewards.specs import read_specs
 from search.plan.graph import RESPONSES_PER_ROW, Graph, Kind
@@ -13,7 +14,7 @@ from search.plan.plan import NAMED_PLANS, Plan
 # Why keys are idle, and their names. A name that ends in a dot is a section.
 Rule = tuple[str, list[str]]
 
-_WITHOUT_KL = {f"runtime.algorithms.{name}" for name in ("dpo", "remax", "rm", "sft")}
+_WITHOUT_KL = {f"runtime.algorithms.{name}" for name in ("distill", "dpo", "remax", "rm", "sft")}
 # A launch fills it in, so a value does not show that the user set it.
 _FILLED_IN = "reward.on_none"
 
@@ -53,7 +54,8 @@ def _sentence(names: list[str], reason: str) -> str:
 def _set_options(config: Config) -> list[str]:
     common, defaults = CommonOptions.of(config.algorithm), CommonOptions()
     changed = [name for name in COMMON if getattr(common, name) != getattr(defaults, name)]
-    return changed + [name for name in ("kl_coef", "kl_target") if config.algorithm.get(name)]
+    others = ("kl_coef", "kl_target", "clip", "clip_high", "overlong_tokens")
+    return changed + [name for name in others if config.algorithm.get(name)]
 
 
 def _tagged(tag: Tag) -> list[str]:
@@ -141,6 +143,12 @@ def _of_training(config: Config, graph: Graph) -> Iterator[Rule]:
         yield "algorithm.kl_coef takes its place", ["train.kl_coef"]
     if "ref" not in graph.models and any(call.model == "ref" for call in graph.left_out.values()):
         yield "without a KL penalty no reference runs", ["train.ref_ema", "algorithm.kl_target"]
+    if config.algorithm["module"] == "runtime.algorithms.cispo":
+        yield "CISPO has only algorithm.ratio_cap", ["algorithm.clip", "algorithm.clip_high"]
+    if (
+        shared := SharedOptions.of(config.algorithm)
+    ).overlong_tokens and not shared.overlong_penalty:
+        yield "algorithm.overlong_penalty is 0", ["algorithm.overlong_tokens"]
     if not any(call.skips_by for call in graph.calls.values()):
         yield "this run skips no samples", ["workload.skipped_share"]
     if config.train.schedule == "constant":
