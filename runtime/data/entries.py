@@ -12,9 +12,13 @@ from conf.convert import convert
 from conf.errors import InputError
 from conf.sections import Data
 from runtime.data.builtin import SYNTHETIC
+from runtime.data.saved_rows import is_split
 
 HUB_PREFIX = "hf:"
-_HUB_ENTRY = re.compile(r"hf:((?:\w[\w.-]*/)?\w[\w.-]*)(?:@([\w./-]+))?(?::([^:]+))?:([\w.]+)")
+_HUB_ENTRY = re.compile(
+    r"hf:(?P<name>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>[\w./-]+))?(:(?P<config>[^:]+))?"
+    r":(?P<split>[\w.]+(\[(-?\d+%?)?:(-?\d+%?)?\])?)"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +28,12 @@ class HubEntry:
     name: str
     revision: str | None
     config: str | None
+    # It may end in a slice, as in `train[:1000]`.
     split: str
+
+    def __str__(self) -> str:
+        name = f"{self.name}@{self.revision}" if self.revision else self.name
+        return HUB_PREFIX + ":".join(filter(None, [name, self.config, self.split]))
 
 
 def read_entries(key: str, path: Any) -> list[str]:
@@ -49,7 +58,7 @@ def hub_entry(key: str, entry: str) -> HubEntry | None:
             f"{key}={entry} is not of the form hf:NAME[:CONFIG]:SPLIT, as in "
             "hf:openai/gsm8k:main:train or hf:trl-lib/tldr:validation."
         )
-    return HubEntry(name=found[1], revision=found[2], config=found[3], split=found[4])
+    return HubEntry(**found.groupdict())
 
 
 def check_data_weights(settings: Data) -> None:
@@ -92,11 +101,12 @@ def _names_for(key: str, entry: str) -> list[str]:
     if hub := hub_entry(key, entry):
         owner, _, name = hub.name.rpartition("/")
         words = [[name], [name, hub.config, hub.split], [owner, name, hub.config, hub.split]]
+    elif is_split(path := Path(entry)):
+        words = [[path.parent.name], [*path.parts[-2:]], [*path.parts[-3:]]]
     else:
-        path = Path(entry)
         stem = path.name if path.is_dir() else Path(path.name.removesuffix(".gz")).stem
         # Of a pattern such as train-*.parquet, the start.
         steps = (re.split(r"[*?\[]", each)[0].strip("-_./") for each in (*path.parent.parts, stem))
         known = [each for each in steps if each] or ["data"]
         words = [[*known[-n:]] for n in (1, 2, 3)]
-    return [re.sub(r"[\s/]+", "_", "_".join(filter(None, each))) for each in words]
+    return [re.sub(r"[\s/:\[\]]+", "_", "_".join(filter(None, each))).rstrip("_") for each in words]

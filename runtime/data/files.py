@@ -11,6 +11,7 @@ from conf.errors import InputError, suggestion
 from conf.sections import Data
 from runtime.data.columns import PROMPTS, known_names
 from runtime.data.json_rows import json_rows
+from runtime.data.saved_rows import find_dataset, saved_rows
 from runtime.data.source import Found, lines, open_bytes, open_text
 from runtime.data.table_rows import UNQUOTED, names_a_column, table_rows
 
@@ -19,27 +20,29 @@ _OTHER_KINDS = {
     b"PK\x03\x04": "a zip archive or a spreadsheet. Unpack it, or save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel 97 file. Save the sheet as CSV",
     b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it",
-    b"\xff\xff\xff\xff": "an Arrow file. Save the data set with its to_parquet method",
+    b"\xff\xff\xff\xff": "an Arrow file. Name its save_to_disk folder, or save it with to_parquet",
     b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
 }
 
 
 def find_files(key: str, pattern: str) -> list[Path]:
+    """The files, or the folders of saved data sets."""
     path = Path(pattern)
-    if path.is_dir():
-        raise InputError(
-            f"{key}={path} is a folder. Name a file, or several as in '{path}/train-*.parquet'."
-        )
-    if path.exists() and not path.is_file():
+    if path.exists() and not (path.is_file() or path.is_dir()):
         raise InputError(f"{key}={path} is not a regular file, and it must be read twice.")
     found = [path] if path.exists() else [Path(each) for each in sorted(glob.glob(pattern))]
     if not found:
         beside = (each.name for each in islice(path.parent.glob("*"), 1000))
-        raise InputError(f"{key}={path}: there is no such file.{suggestion(path.name, beside)}")
-    return found
+        hub = "" if path.suffix else " A data set on the Hub is named hf:NAME[:CONFIG]:SPLIT."
+        advice = suggestion(path.name, beside) or hub
+        raise InputError(f"{key}={path}: there is no such file.{advice}")
+    return [find_dataset(key, each) if each.is_dir() else each for each in found]
 
 
 def read_rows(path: Path, settings: Data) -> Iterator[Found]:
+    if path.is_dir():
+        yield from saved_rows(path)
+        return
     try:
         kind = settings.format or _format_of(path, settings)
         if kind == "parquet":

@@ -1,7 +1,7 @@
-"""Streams the rows of a Parquet file, as they were before they got one schema."""
+"""Streams the rows of a Parquet file or an Arrow table, as they were before they got one schema."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,15 +23,19 @@ _BAD_VALUE = (OverflowError, ValueError, RecursionError)
 def parquet_rows(path: Path) -> Iterator[Found]:
     try:
         with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            first = 1
-            for batch in file.iter_batches(batch_size=256, use_threads=False):
-                names = batch.schema.names
-                columns = [_values(path, first, *c) for c in zip(names, batch.columns, strict=True)]
-                for number, cells in enumerate(zip(*columns, strict=True), first):
-                    yield f"row {number}", dict(zip(names, cells, strict=True))
-                first += len(batch)
+            yield from arrow_rows(path, file.iter_batches(batch_size=256, use_threads=False))
     except (pyarrow.ArrowException, ValueError) as error:
         raise InputError(f"{path} cannot be read as Parquet: {error}") from None
+
+
+def arrow_rows(path: Path, batches: Iterable[pyarrow.RecordBatch]) -> Iterator[Found]:
+    first = 1
+    for batch in batches:
+        names = batch.schema.names
+        columns = [_values(path, first, *each) for each in zip(names, batch.columns, strict=True)]
+        for number, cells in enumerate(zip(*columns, strict=True), first):
+            yield f"row {number}", dict(zip(names, cells, strict=True))
+        first += len(batch)
 
 
 def _values(path: Path, first: int, name: str, column: pyarrow.Array) -> list[Any]:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from runtime.data.examples import ExampleReader, as_row
 from runtime.data.files import find_files, read_rows
 from runtime.data.limits import Limits, TooLongError
 from runtime.data.rows import Record
+from runtime.data.saved_rows import is_split, saved_digests
 from runtime.data.source import Note, RowError
 from runtime.data.text import TOKENIZER
 from runtime.data.tokenizer import TEMPLATE, Tokenizer
@@ -73,11 +75,19 @@ class _ReadRow:
         return self.rendered.size + sum(len(each) for each in cells if isinstance(each, str))
 
 
-def prepare(key: str, path: str, recipe: Recipe, cache: Path, max_rows: int | None) -> Path:
-    """The folder with the first `max_rows` rows of `path`, which the config key `key` names."""
+def prepare(
+    key: str, path: str, recipe: Recipe, cache: Path, max_rows: int | None, label: str = ""
+) -> Path:
+    """The folder with the first `max_rows` rows of `path`, which the config key `key` names.
+
+    `label` stands for the path in messages and in the rows' places, if that is only a copy's.
+    """
     files, content = find_content(key, path)
-    entry = cache / "data" / digest(content, recipe.fingerprint, max_rows)
-    return cached(entry, lambda draft: _DataPreparation(path, files, recipe).write(draft, max_rows))
+    entry = (
+        cache / "data" / digest([*content, *filter(None, [label])], recipe.fingerprint, max_rows)
+    )
+    preparation = partial(_DataPreparation, path, files, recipe, label)
+    return cached(entry, lambda draft: preparation().write(draft, max_rows))
 
 
 def find_content(key: str, path: str) -> tuple[list[Path], list[Any]]:
@@ -85,12 +95,20 @@ def find_content(key: str, path: str) -> tuple[list[Path], list[Any]]:
     if path == LETTERS:
         return [Path(path)], [*letter_rows()]
     files = find_files(key, path)
-    return files, [(each.name, file_digest(each)) for each in files]
+    return files, [
+        (_short(each), saved_digests(each) if each.is_dir() else file_digest(each))
+        for each in files
+    ]
+
+
+def _short(path: Path) -> str:
+    """A file's name. A saved split also has that of its data set."""
+    return f"{path.parent.name}/{path.name}" if is_split(path) else path.name
 
 
 class _DataPreparation:
-    def __init__(self, name: str, files: list[Path], recipe: Recipe) -> None:
-        self._name, self._files, self._recipe = name, files, recipe
+    def __init__(self, name: str, files: list[Path], recipe: Recipe, label: str) -> None:
+        self._name, self._files, self._recipe, self._label = label or name, files, recipe, label
         self._encoder = Encoder(
             recipe.tokenizer, recipe.end_tokens, recipe.settings, scored=recipe.scored
         )
@@ -117,8 +135,9 @@ class _DataPreparation:
         for path in self._files:
             reader = ExampleReader(self._recipe.form, settings, has_template=has_template)
             found = letter_rows() if self._name == LETTERS else read_rows(path, settings)
+            whole, short = self._label or path, self._label or _short(path)
             for place, value in found:
-                where = f"{path} {place}"
+                where = f"{whole} {place}"
                 try:
                     row = as_row(value)
                     example = reader.read(row)
@@ -126,7 +145,7 @@ class _DataPreparation:
                 except RowError as error:
                     raise InputError(f"{where}: {error}") from None
                 columns = {name: each for name, each in row.items() if plain_name(name) != "prompt"}
-                record = Record(f"{path.name} {place}", example.prompt, columns)
+                record = Record(f"{short} {place}", example.prompt, columns)
                 yield _ReadRow(where, rendered, record, (*example.notes, *sorted(rendered.notes)))
 
     def _tokenized(self, rows: Iterable[_ReadRow]) -> Iterator[tuple[Tokenized, Record]]:

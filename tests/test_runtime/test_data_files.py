@@ -265,7 +265,10 @@ def test_parquet_gives_no_row_the_fields_of_the_others(tmp_path, writer):
         each = datasets.Json()
         kinds = {"messages": datasets.List(each), "tools": each, "chat_template_kwargs": each}
         features = datasets.Features(kinds) if "JSON" in writer else None
-        datasets.Dataset.from_list(TOOL_ROWS, features).to_parquet(path)
+        dataset = datasets.Dataset.from_list(TOOL_ROWS, features)
+        dataset.to_parquet(path)
+        dataset.save_to_disk(tmp_path / "saved")
+        assert [row for _, row in read_rows(tmp_path / "saved", Data())] == TOOL_ROWS
     assert [row for _, row in read_rows(path, Data())] == TOOL_ROWS
 
 

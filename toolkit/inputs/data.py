@@ -5,13 +5,14 @@ from conf.schema import Config
 from conf.site import cache_folder
 from runtime.data.builtin import SYNTHETIC, SYNTHETIC_ROWS, synthetic_rows
 from runtime.data.chat import warn_of_a_foreign_template, with_template
-from runtime.data.entries import read_entries, short_names
+from runtime.data.entries import hub_entry, read_entries, short_names
 from runtime.data.joined import join
 from runtime.data.limits import Limits
 from runtime.data.prepare import Recipe, prepare
 from runtime.data.rows import Rows
 from runtime.data.tokenizer import Tokenizer, find_end_tokens, has_tokenizer, load_tokenizer
 from search.plan.graph import RESPONSES_PER_ROW, Graph, Kind
+from toolkit.inputs.hub_data import fetch_split, pinned_entry
 from toolkit.inputs.models import FoundModel, check_vocabularies, vocabulary_error
 
 
@@ -26,6 +27,8 @@ class DataReader:
         self.end_tokens = find_end_tokens(main.folder, main.spec.vocab, self._tokenizer)
         self.used_vocab = check_vocabularies(graph, models, self._tokenizer, self.end_tokens)
         self.other_reward_tokens = self.other_reward_template = False
+        # For each entry on the Hub that was read, the one that names its commit.
+        self.hub_data: dict[str, str] = {}
         specs = []
         for name, model in models.items():
             if model.folder != main.folder:
@@ -66,7 +69,7 @@ class DataReader:
                 f"{key}={entries[0]} needs a tokenizer, and {self._main.key} ({self._main.folder}) "
                 "has none in use. Add its tokenizer.json, or use `synthetic` data for a benchmark."
             )
-        parts = [Rows(prepare(key, each, self.recipe, self._cache, max_rows)) for each in entries]
+        parts = [self._prepared(key, each, self.recipe, max_rows) for each in entries]
         tokenizer = self.recipe.tokenizer
         if tokenizer.warning and training:
             warn(f"{self._main.key}: {tokenizer.warning}")
@@ -79,6 +82,13 @@ class DataReader:
         if len(parts) == 1:
             return parts[0]
         return Rows(join(named, self._config.data.weights if training else [], self._cache))
+
+    def _prepared(self, key: str, entry: str, recipe: Recipe, max_rows: int | None) -> Rows:
+        if not (hub := hub_entry(key, entry)):
+            return Rows(prepare(key, entry, recipe, self._cache, max_rows))
+        folder = fetch_split(key, hub, self._cache)
+        self.hub_data[entry] = pinned_entry(folder)
+        return Rows(prepare(key, str(folder), recipe, self._cache, max_rows, label=entry))
 
     def _load(self, model: FoundModel) -> Tokenizer | None:
         return load_tokenizer(model.folder, self._cache) if has_tokenizer(model.folder) else None

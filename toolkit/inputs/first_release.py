@@ -8,6 +8,7 @@ from pathlib import Path
 from conf.schema import Config
 from runtime.data.builtin import SYNTHETIC
 from runtime.data.cache import digest
+from runtime.data.entries import HUB_PREFIX
 from runtime.data.prepare import Recipe, find_content
 from runtime.data.rows import Rows
 from runtime.data.tokenizer import file_digests
@@ -34,7 +35,8 @@ def tokenized_anew(before: Inputs, now: Inputs, config: Config) -> str | None:
     """What to tell a run of release 0.1.0 whose file, tokenizer and settings are still its own,
     while its rows differ. None if more than our tokenizing changed."""
     path = config.data.path
-    if isinstance(path, list) or path == SYNTHETIC or config.data.chat_template_kwargs:
+    only_new = isinstance(path, list) or path.startswith(HUB_PREFIX)
+    if only_new or path == SYNTHETIC or config.data.chat_template_kwargs:
         return None
     graph = build_graph(config)
     models = {name: find_model(config, name, Need.TOKENIZER) for name in now.models}
