@@ -26,8 +26,8 @@ _SWITCHES = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 _QUOTED_OR_ESCAPED = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|\$\{.*?\}|\\."""
 _TOKEN = re.compile(rf"[\[\]{{}},]|(?:{_QUOTED_OR_ESCAPED}|[^\[\]{{}},])+", re.DOTALL)
 _ENTRY = re.compile(r"""\s*(["']?)([\w.-]+)\1\s*:(.*)""", re.DOTALL)
-# Hydra's grammar could read the first kind as a number or a switch, and refuses the second.
-_BARE_TEXT = re.compile(r"""(?!null$)[\w.+-]+|[^'"\\]*=[^'"\\]*""")
+# Hydra's grammar could read these as a number or a switch, or refuse a `~`, an `é` or an `=`.
+_BARE_TEXT = re.compile(r"""(?!null$)[\w~/@:*.+ -]+|[^'"\\]*=[^'"\\]*""")
 
 
 def takes_text(name: str) -> bool:

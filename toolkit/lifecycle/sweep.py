@@ -26,8 +26,8 @@ def _choices(override: str) -> list[str]:
     if override.startswith("run_dir="):
         return [override]
     name, _, given = override.partition("=")
-    # Hydra would read these as numbers or booleans, and spell them anew.
-    if takes_text(name.lstrip("+")) and re.fullmatch(r"[\w.+-]+(,[\w.+-]+)+", given):
+    # Hydra would read these as numbers or booleans and spell them anew, or escape their colons.
+    if takes_text(name.lstrip("+")) and re.fullmatch(r"[\w~/@:*.+-]+(,[\w~/@:*.+-]+)+", given):
         return [f"{name}={each}" for each in given.split(",")]
     try:
         parsed = OverridesParser.create().parse_override(override)
