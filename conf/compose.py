@@ -33,7 +33,7 @@ from conf.key_names import unknown_key
 from conf.keys import flatten
 from conf.schema import KEYS, Config, schema_name
 from conf.secret_check import check_no_secret
-from conf.sections import ROLES, Model
+from conf.sections import ROLES, Model, Train, two_lengths
 from conf.shared_options import SHARED
 from conf.site import SITE_VARIABLE, site_folder
 
@@ -55,7 +55,7 @@ def compose(
             origin = SITE_VARIABLE if folder == site else "--config-dir"
             raise InputError(f"{origin} names {folder}, which is not a folder.")
     files = ConfigFiles(folders, config_name)
-    for_hydra, texts = _split_overrides(overrides, files)
+    for_hydra, texts = _split_overrides(_with_one_length(overrides), files)
     if site:
         _use_site_file(files, site)
     roles = [*ROLES, *(role for each in overrides for role in _roles_in(each))]
@@ -84,6 +84,17 @@ def _use_site_file(files: ConfigFiles, site: Path) -> None:
         if site.name == "cluster":
             raise InputError(f"{SITE_VARIABLE} must name the folder above {site}: {site.parent}.")
         raise InputError(f"{files.sources['site']} is read only from {site / 'cluster'}. Move it.")
+
+
+def _with_one_length(overrides: Sequence[str]) -> list[str]:
+    """`train.steps` or `train.passes` on the command line also overrides the other in a file."""
+    given = dict(each.lstrip("+").partition("=")[::2] for each in overrides)
+    steps, passes = given.get("train.steps"), given.get("train.passes", "null")
+    if passes == "null":
+        return [*overrides, "train.passes=null"] if steps else [*overrides]
+    if steps:
+        raise two_lengths(steps, passes)
+    return [f"train.steps={Train.steps}", *overrides]
 
 
 def _split_overrides(

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from conf.errors import InputError
 from conf.keys import Tag, key
 
 # The model roles that every config has, with their heads. An algorithm's calls may name more.
@@ -127,8 +128,9 @@ class Generation:
 class Train:
     steps: int = key(100, Tag.SHARED, min=0)
     """Steps in the whole run; 0 only evaluates."""
-    passes: float | None = key(None, Tag.FREE, above=0)
-    """The run's length in passes over the data, which others call epochs. It sets `train.steps`."""
+    passes: float | None = key(None, Tag.SHARED, above=0)
+    """The run's length in passes over the data, which others call epochs. Give this or
+    `train.steps`; a run stores the steps."""
     batch_size: int = key(16, Tag.FIXED | Tag.HISTORY, min=1)
     """Rows of data in a step, whatever the plan."""
     oversample: float = key(1.0, Tag.FIXED | Tag.HISTORY | Tag.SAMPLING, min=1)
@@ -164,6 +166,16 @@ class Train:
     The gradient stays as it is."""
     ref_ema: float = key(0.0, Tag.REPLAN, min=0, max=1)
     """EMA: after each step the reference moves this share towards the actor."""
+
+    def __post_init__(self) -> None:
+        if self.passes and self.steps != Train.steps:
+            raise two_lengths(self.steps, self.passes)
+
+
+def two_lengths(steps: Any, passes: Any) -> InputError:
+    return InputError(
+        f"train.steps={steps} and train.passes={passes} both set the run's length. Leave one out."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
