@@ -11,9 +11,14 @@ _ASSIGNMENT = re.compile(r"""\b([A-Z][A-Z0-9_]*)=["']?([^\s`"']+)""")
 # Narrower than the names that are redacted, since MAX_TOKEN_COUNT and ANSWER_KEY are settings.
 _CREDENTIAL = re.compile(r"(TOKEN|SECRET|PASSW(OR)?D|JWT|(API|ACCESS|SECRET|PRIVATE)_?KEY)$", re.I)
 
+# Narrower still, since a reward function's `stop_token` is a setting too.
+_ARGUMENT = re.compile(
+    r"reward\.kwargs\.(.*(key|secret|password)|((hf|api|auth|access)_)?token)$", re.I
+)
+
 
 def check_no_secret(values: Any, name: str = "") -> None:
-    """Refuse settings that hold a secret of the environment, or that set one for the ranks."""
+    """Refuse settings that hold a secret of the environment, or that set one for the job."""
     if isinstance(values, dict):
         for inner, value in values.items():
             check_no_secret(str(inner))
@@ -29,10 +34,9 @@ def check_no_secret(values: Any, name: str = "") -> None:
 
 
 def _secret_set_by(name: str, text: str) -> str | None:
-    if "cluster." not in name:
-        return None
-    pairs = _ASSIGNMENT.findall(text)
-    pairs += [(name.rpartition(".")[2], text.strip("'\""))] if "cluster.env." in name else []
+    pairs = _ASSIGNMENT.findall(text) if "cluster." in name else []
+    if "cluster.env." in name or _ARGUMENT.search(name):
+        pairs += [(name.rpartition(".")[2], text.strip("'\""))]
     # A path may exist only on the nodes, `$` leaves the value to the shell, and `<` or `[` starts
     # a tokenizer's token.
     named = ((each, value) for each, value in pairs if _CREDENTIAL.search(each))

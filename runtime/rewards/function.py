@@ -24,13 +24,16 @@ TRL_ARGUMENTS = (
     *("trainer_state", "log_metric", "log_extra"),
 )
 VERL_ARGUMENTS = ("solution_str", "ground_truth", "data_source", "extra_info")
+BATCH_ARGUMENTS = tuple(f"{name}s" for name in VERL_ARGUMENTS)
 # What verl adds to `extra_info`. It counts the prompt and the answer as a turn each.
 _VERL_EXTRA_INFO = {"num_turns": 2, "rollout_reward_scores": {}}
 
 
 class Function:
-    def __init__(self, kind: str, source: str, member: str, *, reads_prompt: bool) -> None:
-        self._call = _find(kind, source, member, reads_prompt)
+    def __init__(
+        self, kind: str, source: str, member: str, *, reads_prompt: bool, kwargs: dict[str, Any]
+    ) -> None:
+        self._call, self._kwargs = _find(kind, source, member, reads_prompt), kwargs
         parameters = inspect.signature(self._call).parameters.values()
         named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
         if any(p.kind is p.POSITIONAL_ONLY and p.default is p.empty for p in named):
@@ -78,6 +81,8 @@ class Function:
         return {name: cell for name, cell in sample["columns"].items() if name in self.required}
 
     def _invoke(self, arguments: dict[str, Any]) -> Any:
+        # A copy, so that no call sees what another did to a list or a mapping.
+        arguments = arguments | deepcopy(self._kwargs)
         if not self.takes_all:
             arguments = {name: value for name, value in arguments.items() if name in self._names}
         with ending_children():

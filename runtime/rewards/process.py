@@ -60,7 +60,7 @@ class RewardWorker:
 
     def __init__(self, specs: list[RewardSpec], settings: Reward, seed: int) -> None:
         self._specs, self._seed = specs, seed
-        self._reads_prompt = settings.classifier_reads_prompt
+        self._reads_prompt, self._kwargs = settings.classifier_reads_prompt, settings.kwargs
         # Another thread may close it during a call, and no process must start after that.
         self._closed, self._lock = False, RLock()
         self._start()
@@ -113,7 +113,8 @@ class RewardWorker:
                 start_new_session=True,
             )
         for spec in self._specs:
-            load = {**asdict(spec), "reads_prompt": self._reads_prompt}
+            kwargs = self._kwargs if spec.takes_kwargs else {}
+            load = {**asdict(spec), "reads_prompt": self._reads_prompt, "kwargs": kwargs}
             self._send({"load": load, "seed": self._seed})
 
     def _send(self, request: dict[str, Any]) -> None:

@@ -31,6 +31,11 @@ class RewardSpec:
     def checks_answers(self) -> bool:
         return self.kind == "builtin" and self.member in ANSWER_CHECKERS
 
+    @property
+    def takes_kwargs(self) -> bool:
+        """Only the user's own functions get `reward.kwargs`."""
+        return self.kind in ("file", "module")
+
     def __str__(self) -> str:
         prefix = self.kind if self.kind in ("regex", "classifier") else ""
         return ":".join(part for part in (prefix, self.source, self.member) if part)

@@ -12,8 +12,8 @@ def trainer_state(config: Config, rows: int, steps_done: int) -> dict[str, Any]:
     return {
         "global_step": steps_done,
         "max_steps": train.steps,
-        "epoch": steps_done * train.batch_size / rows,
-        "num_train_epochs": math.ceil(train.steps * train.batch_size / rows),
+        "epoch": steps_done * config.rows_per_step / rows,
+        "num_train_epochs": math.ceil(train.steps * config.rows_per_step / rows),
         "train_batch_size": train.batch_size * config.generation.samples_per_prompt,
         "logging_steps": 1,
         "eval_steps": config.eval.every_steps,

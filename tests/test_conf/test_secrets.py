@@ -52,6 +52,14 @@ def test_a_secret_that_only_the_config_holds_is_refused(key):
         compose([key])
 
 
+def test_a_reward_functions_argument_may_be_no_credential():
+    for key in ("reward.kwargs.api_key=not-a-real-key", "reward.kwargs={hf_token:not-a-real-key}"):
+        with pytest.raises(InputError, match="config is saved in the run folder"):
+            compose([key])
+    settings = {"stop_token": "end_of_answer", "answer_key": "final_answer"}
+    assert compose([f"reward.kwargs={settings}"]).reward.kwargs == settings
+
+
 def test_a_job_may_read_its_secrets_from_files():
     lines = ["export HF_TOKEN=$(cat ~/.token)", "export SSH_KEY=/only/on/nodes"]
     assert compose([f"cluster.setup={lines}"]).cluster.setup == lines
