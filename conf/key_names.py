@@ -98,7 +98,7 @@ _ADVICE = {
     "Set train.warmup_steps, in steps.": "warmup_ratio lr_warmup_steps_ratio warmup_steps_ratio",
     "Set train.kl_coef for the KL penalty, or algorithm.beta with algorithm=dpo.": "beta",
     "Set data.max_prompt_tokens and data.max_response_tokens.": "max_length max_seq_length",
-    "The same command with the same run_dir resumes.": (
+    "--resume RUN_DIR goes on with a run, and from_checkpoint starts a new one from it.": (
         "resume_from_checkpoint resume_mode resume_from_path"
     ),
     "All weights are trained; there is no LoRA.": "use_peft peft_config lora_r lora_rank",

@@ -4,6 +4,7 @@ launch    check the input, profile, search a plan, and train
 plan      search or price a plan, and submit nothing
 status    where a run stands
 stop      have a run save and stop
+export    write a checkpoint's models for transformers, with no job
 report    write report.html for a run or a campaign
 campaign  run a grid of benchmarks
 doctor    test a site, and write its site file

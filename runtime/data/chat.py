@@ -46,13 +46,14 @@ _RESPELLED = Note(
 
 def with_template(tokenizer: Tokenizer, setting: str | None) -> Tokenizer:
     """Apply `data.chat_template`."""
-    if setting is None:
-        return tokenizer
+    return tokenizer if setting is None else replace(tokenizer, template=template_text(setting))
+
+
+def template_text(setting: str) -> str:
     try:
-        text = PLAIN_TEMPLATE if setting == "plain" else Path(setting).read_text("utf-8-sig")
+        return PLAIN_TEMPLATE if setting == "plain" else Path(setting).read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise InputError(f"data.chat_template={setting} cannot be read: {error}.") from None
-    return replace(tokenizer, template=text)
 
 
 def warn_of_a_foreign_template(tokenizer: Tokenizer, setting: str | None) -> None:

@@ -9,17 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from conf.cluster_keys import slurm_seconds
-from conf.errors import InputError
+from conf.errors import InputError, warn
 from conf.schema import Config
+from runtime.checkpoint.start import START
 from search.plan.plan import Prediction
 from slurm import batch, discovery, mpi, queue
 from slurm.commands import SlurmError
 from slurm.environment import python_module
 from toolkit.inputs.check import Checked
-from toolkit.lifecycle import jobs, profile_job, stages
+from toolkit.lifecycle import fork, jobs, profile_job, stages
 from toolkit.lifecycle.resume import Resumption, check_resume, differences
 from toolkit.lifecycle.supervisor import supervise
 from toolkit.planning import selection
+from toolkit.planning.disk import DiskUse
 from toolkit.planning.display import show
 from toolkit.run_folder.locks import holding, is_held
 from toolkit.run_folder.run import Outcome, Run, RunError
@@ -55,6 +57,10 @@ def launch(checked: Checked, *, in_search_job: bool = False) -> RunStatus:
             return replace(status, state="finished", message="", details="")
         check_slurm(config, here)
         run.forget_ending()
+        # Before any job: the source may prune its checkpoint while this run waits.
+        fork.take_start(checked, run)
+        for line in fork.describe_fork(checked, run):
+            say(line)
         if resumption.step:
             say(f"Resuming from step {resumption.step}.")
         for change in resumption.told:
@@ -83,6 +89,8 @@ def dry_run(config: Config) -> dict[str, Any]:
     checked = stages.check(config)
     config, run = checked.config, Run(str(checked.config.run_dir))
     resumption = check_resume(run, checked)
+    for line in fork.describe_fork(checked, run):
+        say(line)
     for change in resumption.told:
         say(f"  {change}")
     choice = None
@@ -116,9 +124,11 @@ def _only_launch(run: Run) -> Iterator[bool]:
             yield held
         except (InputError, RunError) as error:
             if is_new and not run.submission() and isinstance(error, InputError):
-                shutil.rmtree(run.logs, ignore_errors=True)
-                with suppress(OSError):
-                    run.path.rmdir()
+                for folder in (run.logs, run.checkpoints / START):
+                    shutil.rmtree(folder, ignore_errors=True)
+                for folder in (run.checkpoints, run.path):
+                    with suppress(OSError):
+                        folder.rmdir()
             elif held and not run.outcome() and status_of(run).state == "preparing":
                 run.save_outcome(Outcome(state="failed", message=str(error)))
             raise
@@ -143,6 +153,9 @@ def check_slurm(config: Config, here: bool) -> None:
 def _prepare(checked: Checked, run: Run, resumption: Resumption, here: bool) -> None:
     if resumption.plan and not profile_job.find_profile(checked):
         say("Keeping the run's plan.")
+        disk = DiskUse.of(checked.config, checked.graph, checked.specs, resumption.plan)
+        if shortage := disk.shortage(checked.config.run_dir):
+            warn(shortage)
         stages.write_run(checked, resumption.plan, None)
         return
     profile = profile_job.obtain_profile(checked, run, here=here)

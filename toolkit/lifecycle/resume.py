@@ -43,12 +43,17 @@ class Resumption:
 def with_kept_settings(config: Config, run: Run) -> Config:
     """Fills in the keys that a run keeps from its first launch, where they are unset."""
     on_none, day = "leave_out", date.today().isoformat()
-    if stored := RunState(run).config:
+    state = RunState(run)
+    fork = config.from_checkpoint and _resolved(config.from_checkpoint)
+    if stored := state.config:
+        if (kept := stored.from_checkpoint) and state.saved_step:
+            fork = kept if not fork or fork == _resolved(kept) else fork
         # A run of the first release has stored neither.
         on_none = stored.reward.on_none or "invalid"
         day = stored.data.template_date or _day_of_tokenizing(run) or day
     return replace(
         config,
+        from_checkpoint=fork or None,
         reward=replace(config.reward, on_none=config.reward.on_none or on_none),
         data=replace(config.data, template_date=config.data.template_date or day),
     )
@@ -135,7 +140,8 @@ def launched(state: RunState) -> tuple[Config, Plan]:
     if (config := state.launch_config) and (plan := state.run.stored_plan()):
         return config, plan
     lacking = state.run.plan if config else state.run.config
-    raise InputError(f"{lacking} is missing or damaged. The same launch writes it again.")
+    launch = f"`{state.run.resume_command}`" if state.config else "The same launch"
+    raise InputError(f"{lacking} is missing or damaged. {launch} writes it again.")
 
 
 def check_restart(state: RunState) -> list[str]:
@@ -144,8 +150,8 @@ def check_restart(state: RunState) -> list[str]:
     for folder in filter(None, [inputs.data, inputs.eval_data]):
         if not is_whole(Path(folder)):
             raise InputError(
-                f"The tokenized rows in {folder} are missing or damaged. The same launch builds "
-                "them again, and goes on."
+                f"The tokenized rows in {folder} are missing or damaged. `{run.resume_command}` "
+                "builds them again, and goes on."
             )
     try:
         now = with_retries(lambda: sources.sources_of(config, inputs), run.sources)
@@ -241,7 +247,8 @@ def _check_same_run(state: RunState, checked: Checked, changes: dict[str, str]) 
             f"{run.path} has trained to step {state.saved_step}, and this launch differs in "
             "what a run must keep:\n"
             + "".join(f"  {text}\n" for text in refused)
-            + "Launch it with the keys and files that it had, or choose another run_dir."
+            + "Launch it with the keys and files that it had, as --resume does, or choose another "
+            "run_dir. With from_checkpoint, a new run goes on from it with other keys."
         )
     return notes + sources.edited(_stored_sources(state)[0], now)
 
@@ -254,7 +261,7 @@ def _cannot_compare(run: Run, path: Path) -> InputError:
 
 
 def _gaps(state: RunState, step: int) -> list[str]:
-    missing = sorted(set(range(1, step + 1)) - state.recorded_steps)
+    missing = sorted(set(range(state.start_step + 1, step + 1)) - state.recorded_steps)
     sentence = f"{state.run.metrics} has no whole line for step {listed(missing, 5)}."
     return [sentence] if missing else []
 
@@ -286,6 +293,10 @@ def _agrees_with_file(plan: Plan, setting: str, graph: Graph) -> bool:
         for name, value in entry.items()
         if name not in left_open[call]
     )
+
+
+def _resolved(path: str) -> str:
+    return str(Path(path).expanduser().resolve())
 
 
 def _show(value: Any) -> str:

@@ -20,6 +20,8 @@ Sources = dict[str, str]
 # These prefix the path of a file that may change. A change is reported.
 _FILE = "file:"
 _HELD_OUT = "eval.path"
+# Of a fork: the seed of any random weights, which is that of the run that it came from.
+WEIGHTS_SEED = "weights_seed"
 _BESIDE_WEIGHTS = ("tokenizer*.json", "chat_template.*", "generation_config.json")
 _TENSOR_OFFSETS = re.compile(rb'"data_offsets":\s*\[\s*(\d+),\s*(\d+)')
 _LONGEST_HEADER = 100_000_000
@@ -29,6 +31,8 @@ def sources_of(config: Config, inputs: Inputs) -> Sources:
     sources = {"data.path": str(Rows(Path(inputs.data)).fingerprint)}
     if inputs.eval_data:
         sources[_HELD_OUT] = str(Rows(Path(inputs.eval_data)).fingerprint)
+    if inputs.weights_seed is not None:
+        sources[WEIGHTS_SEED] = str(inputs.weights_seed)
     of_model = cache(_model_fingerprints)
     for name, folder in inputs.models.items():
         whole, tensors = of_model(Path(folder), name not in inputs.random_weights)
@@ -56,6 +60,15 @@ def replaced(before: Sources, now: Sources) -> list[str]:
             if always or (name in before and name in now):
                 found[f"{owner}.path"] = None
     return list(found)
+
+
+def is_model(known: Sources, name: str, folder: Path, *, with_weights: bool) -> bool:
+    """Whether a folder holds the model that a run has under this name."""
+    if not os.path.isfile(folder / "config.json"):
+        return False
+    keys = (f"models.{name}.path", f"models.{name}.tensors")
+    found = zip(keys, _model_fingerprints(folder, with_weights), strict=True)
+    return all(known.get(key, fingerprint) == fingerprint for key, fingerprint in found)
 
 
 def edited(before: Sources, now: Sources) -> list[str]:

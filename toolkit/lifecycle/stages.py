@@ -10,11 +10,13 @@ from runtime.folder import SaveRecord
 from search.costs.profile import Profile
 from search.plan.plan import Plan
 from toolkit.inputs.check import Checked, check_inputs, data_lengths
+from toolkit.lifecycle.fork import check_fork, take_start
 from toolkit.lifecycle.resume import kept_ties, with_kept_settings
 from toolkit.lifecycle.sources import sources_of
 from toolkit.planning import selection
 from toolkit.planning.chosen_plan import ChosenPlan
 from toolkit.planning.history import learn_from_run
+from toolkit.run_folder.origin import with_inherited
 from toolkit.run_folder.run import Run, new_run_dir
 from toolkit.terminal.output import working
 
@@ -24,8 +26,8 @@ def check(config: Config) -> Checked:
     run = Run(config.run_dir or new_run_dir(config.algorithm.get("name", "run")))
     run.check_is_ours()
     with working("Checking the models and the data"):
-        config = with_kept_settings(replace(config, run_dir=str(run.path)), run)
-        checked = check_inputs(config, kept_ties(run))
+        config = with_inherited(replace(config, run_dir=str(run.path)), run)
+        checked = check_fork(check_inputs(with_kept_settings(config, run), kept_ties(run)), run)
         selection.check_plan_input(checked.config, checked.graph, checked.specs)
     return checked
 
@@ -44,6 +46,7 @@ def write_run(checked: Checked, plan: Plan, profile: Profile | None) -> Run:
     """Make the folder that a supervisor trains. Without `profile`, the folder keeps its own."""
     assert checked.config.run_dir
     run = Run(checked.config.run_dir)
+    take_start(checked, run)
     write_document(run.sources, sources_of(checked.config, checked.inputs))
     run.save_inputs(checked.inputs)
     # Training on replaces an export. One that the run goes back on, or writes again, is kept.

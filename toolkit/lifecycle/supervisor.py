@@ -14,6 +14,7 @@ from dataclasses import replace
 from conf.errors import InputError, UnreadableError
 from conf.log import stamp
 from conf.secrets import redact, secrets
+from runtime.checkpoint.start import start_step
 from slurm import environment, queue
 from slurm.commands import SlurmError, ask
 from slurm.ranks import Ranks, append_to_log
@@ -63,6 +64,7 @@ class _Supervisor:
         self._run, self._job, self._echo = run, own_job, echo
         self._config, plan = launched(state := RunState(run))
         self._first_step = self._known_step = state.checkpoint_step
+        self._resume = f"`{run.resume_command}`"
         self._outcome = run.outcome() or Outcome(state="running")
         self.signals = StopSignals(self._config, plan.predicted)
 
@@ -166,10 +168,10 @@ class _Supervisor:
             return self._stopped()
         if not self._job:
             message = f"The allocation's time ran out, and step {step} is saved."
-            return self._record("failed", f"{message} The same launch in a new one goes on.")
+            return self._record("failed", f"{message} In a new one, {self._resume} goes on.")
         if out_of_time and step == self._first_step:
             message = f"The time limit came before a new checkpoint; the run is at step {step}."
-            return self._record("failed", f"{message} Raise cluster.time, and launch again.")
+            return self._record("failed", f"{message} Raise cluster.time, with {self._resume}.")
         cause = "The time limit is near" if out_of_time else "The job was told to end"
         return self._requeue(f"{cause}; step {step} is saved.")
 
@@ -199,7 +201,7 @@ class _Supervisor:
             successor = jobs.submit(self._run, "train", job)
         except (SlurmError, InputError) as error:
             message = f"{reason} Slurm neither requeues the job nor takes a new one: {error}"
-            return self._record("failed", f"{message}\nThe same launch goes on from here.")
+            return self._record("failed", f"{message}\n{self._resume} goes on from here.")
         self._say(f"Slurm does not requeue it ({refusal}); job {successor} follows.")
         return self._outcome
 
@@ -243,7 +245,8 @@ class _Supervisor:
         return self._record("failed", f"{message} {last.message}".strip(), last.details)
 
     def _stopped(self) -> Outcome:
-        return self._record("stopped", f"Stopped; the checkpoint is step {self._saved_step}.")
+        step = self._saved_step or start_step(self._config)
+        return self._record("stopped", f"Stopped; the checkpoint is step {step}.")
 
     def _record(self, state: OutcomeState, message: str = "", details: str = "") -> Outcome:
         hidden = secrets()

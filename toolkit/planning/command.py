@@ -22,6 +22,7 @@ from toolkit.planning.chosen_plan import ChosenPlan
 from toolkit.planning.comparison import Setting
 from toolkit.planning.display import show, title
 from toolkit.planning.timeline import predicted_spans, save_picture, with_neighbours
+from toolkit.run_folder.origin import with_inherited
 from toolkit.terminal.text import duration
 
 
@@ -81,7 +82,7 @@ def _plans_for(configs: dict[Setting, Config]) -> comparison.Choices:
 
 
 def plan_for(config: Config) -> ChosenPlan:
-    config = _on_the_profiles_device(with_defaults(config))
+    config = _on_the_profiles_device(with_defaults(with_inherited(config)))
     graph, specs = build_graph(config, retokenize=reward_reads_text(config)), find_specs(config)
     selection.check_plan_input(config, graph, specs)
     lengths = config.workload.prompt_tokens, config.workload.response_tokens

@@ -15,6 +15,7 @@ from conf.errors import InputError
 from conf.files import FORMAT, write_atomically, write_document
 from conf.secrets import redact, secrets
 from runtime.checkpoint.manifest import latest_step
+from runtime.checkpoint.start import START
 from runtime.folder import Inputs, RunFolder, read_log_record
 from runtime.stored import read_intact, read_record
 from search.plan.plan import Plan, load_plan
@@ -88,7 +89,8 @@ class Run(RunFolder):
 
     def is_written(self) -> bool:
         """Whether a launch has made this a run folder. Any one of its own files shows that."""
-        return bool(self.stored_inputs() or "data.path" in self.load_sources() or self.saved_step)
+        recorded = self.stored_inputs() or "data.path" in self.load_sources()
+        return bool(recorded or self.saved_step or any(self.checkpoints.glob(f"*{START}/rank-*")))
 
     def is_launched(self) -> bool:
         return self.launch_lock.exists() or self.is_written()
@@ -119,6 +121,11 @@ class Run(RunFolder):
     def submission(self) -> Submission | None:
         saved = read_log_record(self._submission, Submission)
         return saved if saved and saved.run_dir == str(self.path) else None
+
+    def workdir(self) -> str | None:
+        """Where the run was last launched from, also if its folder has moved since."""
+        saved = read_log_record(self._submission, Submission)
+        return saved.workdir if saved else None
 
     def save_outcome(self, outcome: Outcome) -> None:
         message, details = (redact(text, secrets()) for text in (outcome.message, outcome.details))

@@ -14,6 +14,7 @@ from conf.files import read_document
 from conf.schema import Config
 from runtime.checkpoint.manifest import Manifest, describe, latest_manifest
 from runtime.checkpoint.overwrite_guard import highest_saved_step, no_checkpoint_left
+from runtime.checkpoint.start import start_step
 from runtime.folder import SaveRecord
 from runtime.stored import read_intact, with_retries
 from toolkit.run_folder.metrics import read_journal
@@ -59,7 +60,12 @@ class RunState:
         """The last step that was trained. Training goes on from `checkpoint_step`."""
         if self.config and self.finished:
             return self.config.train.steps
-        return max(self.recorded_steps | {self.checkpoint_step})
+        return max(self.recorded_steps | {self.checkpoint_step, self.start_step})
+
+    @property
+    def start_step(self) -> int:
+        """0, or the step that a fork began with."""
+        return start_step(self.config) if self.config else 0
 
     @cached_property
     def saved_step(self) -> int:

@@ -1,0 +1,126 @@
+"""Starts a run from another run's checkpoint: checks that it fits, and takes hold of its files."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+from conf.errors import InputError
+from runtime.checkpoint.manifest import remove, sync, write_manifest
+from runtime.checkpoint.start import START
+from toolkit.inputs.check import Checked
+from toolkit.lifecycle import sources
+from toolkit.lifecycle.resume import changed_keys, fixed_changes
+from toolkit.run_folder.checkpoints import link_files
+from toolkit.run_folder.origin import Origin, find_origin
+from toolkit.run_folder.run import Run
+from toolkit.run_folder.state import RunState
+
+
+def check_fork(checked: Checked, run: Run) -> Checked:
+    """Refuses a fork that does not fit its checkpoint. One that fits keeps its random weights."""
+    config, state = checked.config, RunState(run)
+    if not config.from_checkpoint:
+        return checked
+    if origin := find_origin(config, run):
+        _check_fits(checked, origin)
+        seed = origin.manifest.sources.get(sources.WEIGHTS_SEED, origin.config.seed)
+    elif state.config and state.config.from_checkpoint != config.from_checkpoint:
+        raise InputError(
+            f"{run.path} has trained to step {state.saved_step}, and did not start from "
+            f"{config.from_checkpoint}. from_checkpoint needs a new run_dir."
+        )
+    else:
+        stored = state.manifest.sources if state.manifest else run.load_sources()
+        seed = stored.get(sources.WEIGHTS_SEED, config.seed)
+    return replace(checked, inputs=replace(checked.inputs, weights_seed=int(seed)))
+
+
+def describe_fork(checked: Checked, run: Run) -> list[str]:
+    """The lines that tell where a fork starts, and how it differs from its source."""
+    config, graph = checked.config, checked.graph
+    if not (origin := find_origin(config, run)):
+        return []
+    if not config.train.steps:
+        return [f"Evaluating {config.from_checkpoint}."]
+    changes, manifest = _changes(checked, origin), origin.manifest
+    if "algorithm.name" in changes:  # Its options and calls would fill the screen.
+        changes = {n: text for n, text in changes.items() if n.split(".")[0] != "algorithm"}
+        changes["algorithm"] = f"algorithm: {origin.config.algorithm['name']} -> {graph.name}"
+    notes = [f"changed {text}" for text in changes.values()]
+    notes += [
+        f"The checkpoint has no {model}, which starts from {checked.inputs.models[model]}."
+        for model in graph.models
+        if model in graph.trained.keys() - manifest.updates.keys()
+        or (model == "ref" and "models.ref.path" not in manifest.sources)
+    ]
+    if manifest.begun and not _has_same_rows(checked, origin):
+        notes.append("The answers that were begun for later steps are dropped and sampled anew.")
+    elif dropped := manifest.dropped_answers(config):
+        notes.append(dropped)
+    first = f"Starting at step {manifest.step + 1}, from {config.from_checkpoint}."
+    return [first, *(f"  {note}" for note in notes)]
+
+
+def take_start(checked: Checked, run: Run) -> None:
+    """Gives a fork its own `checkpoints/start`, so that it no longer needs its source."""
+    if not (origin := find_origin(checked.config, run)):
+        return
+    _check_fits(checked, origin)  # A campaign checks only one of several cells beforehand.
+    manifest = origin.manifest
+    if not _has_same_rows(checked, origin):
+        manifest = replace(manifest, begun={})
+    if origin.folder == (start := run.checkpoints / START):
+        write_manifest(start, manifest)
+        return
+    shutil.rmtree(draft := run.checkpoints / f".draft-{START}", ignore_errors=True)
+    try:
+        link_files(origin.folder, manifest, draft, _copy)
+        write_manifest(draft, manifest)
+        remove(start)
+        draft.rename(start)
+    except OSError as error:
+        raise InputError(
+            f"{origin.folder} cannot be copied to {run.checkpoints}: {error.strerror}."
+        ) from None
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _check_fits(checked: Checked, origin: Origin) -> None:
+    config, graph, manifest = checked.config, checked.graph, origin.manifest
+    given = f"from_checkpoint={config.from_checkpoint}"
+    if 0 < config.train.steps <= manifest.step:
+        raise InputError(
+            f"train.steps={config.train.steps} is not beyond {given}. Steps count from the "
+            f"source's first, so set it above {manifest.step}, or to 0 to evaluate the checkpoint."
+        )
+    if graph.main_model not in manifest.updates:
+        raise InputError(
+            f"{given} holds the {' and the '.join(manifest.updates)}, and {graph.name} trains the "
+            f"{graph.main_model}. Choose the source's algorithm, {origin.config.algorithm['name']}."
+        )
+    other = sources.replaced(manifest.sources, sources.sources_of(config, checked.inputs))
+    for model in (m for m in graph.models if m in (*manifest.updates, *manifest.layouts, "ref")):
+        key, theirs = f"models.{model}.path", origin.config.models
+        if key in other or config.head(model) != origin.config.head(model):
+            raise InputError(
+                f"{key}: {checked.inputs.models[model]} is another model than {given} began with, "
+                f"{theirs[model].path or theirs['actor'].path or 'tiny'}. Name that one, or leave "
+                "the key unset."
+            )
+
+
+def _changes(checked: Checked, origin: Origin) -> dict[str, str]:
+    changes = changed_keys(origin.config, checked.config)
+    return {name: text for name, text in changes.items() if name != "from_checkpoint"}
+
+
+def _has_same_rows(checked: Checked, origin: Origin) -> bool:
+    """Whether later steps have the source's rows and graph, as its begun answers need."""
+    now = sources.sources_of(checked.config, checked.inputs)
+    same_data = now["data.path"] == origin.manifest.sources.get("data.path")
+    return same_data and not fixed_changes(_changes(checked, origin))
+
+
+def _copy(file: Path, copy: Path) -> None:
+    sync(Path(shutil.copyfile(file, copy)))
