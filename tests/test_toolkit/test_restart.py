@@ -58,7 +58,7 @@ def restarted(models, tmp_path, capsys):
     [
         ("cp other/model.safetensors model", "models.actor.path: "),
         ("rm -r model", "is gone"),
-        ("shred -n0 -zx cache/data/*/tokens.bin", "The same launch builds them again"),
+        ("shred -n0 -zx cache/data/*/tokens.bin", "builds them again, and goes on"),
         ("truncate -s0 run/plan.yaml", "plan.yaml is missing or damaged"),
     ],
 )

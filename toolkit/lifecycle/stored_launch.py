@@ -49,13 +49,11 @@ def resumed_config(run_dir: str, overrides: Sequence[str], config_dirs: Sequence
     others = [each for each in overrides if each.lstrip("+") != f"algorithm={name}"]
     config = with_defaults(compose_on(values, others, config_dirs))
     fork = config.from_checkpoint and os.path.abspath(os.path.expanduser(config.from_checkpoint))
-    config = replace(
-        config, run_dir=str(Run(config.run_dir or run.path).path), from_checkpoint=fork
-    )
+    folder = str(Run(config.run_dir or run.path).path)
     # A reward's MODULE, and any file that it opens, is found from there.
     if (workdir := run.workdir()) and os.path.isdir(workdir := _moved(workdir, old_place, run)):
         os.chdir(workdir)
-    return config
+    return replace(config, run_dir=folder, from_checkpoint=fork)
 
 
 def _stored_values(
