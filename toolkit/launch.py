@@ -14,6 +14,8 @@ import json
 import sys
 from contextlib import nullcontext, redirect_stdout
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from conf.log import log
 from conf.schema import Config
@@ -37,6 +39,8 @@ def main(argv: list[str]) -> int:
     with redirect_stdout(sys.stderr) if as_json or dry_run else nullcontext():
         if dry_run:
             results, status = list(map(pipeline.dry_run, configs)), 0
+        elif arguments.multirun:
+            results, status = _launch_sweep(configs)
         else:
             results, status = launcher.launch_all(configs)
     if as_json:
@@ -44,6 +48,22 @@ def main(argv: list[str]) -> int:
     elif dry_run:
         print("\n".join(result["script"] for result in results), end="")
     return status
+
+
+def _launch_sweep(configs: list[Config]) -> tuple[list[dict[str, Any]], int]:
+    """Launches the runs, and then compares them as far as they have got."""
+    from toolkit.campaign import display
+    from toolkit.campaign.folders import current_ledger
+    from toolkit.campaign.task import report_if_over
+    from toolkit.lifecycle.launcher import launch_all
+    from toolkit.run_folder.multirun import Multirun
+
+    sweep = Multirun(Path(str(configs[0].run_dir)).parent)
+    launched = launch_all(configs, sweep)
+    ledger, _ = current_ledger(sweep)
+    report_if_over(sweep, ledger)
+    display.show_ending(sweep, ledger)
+    return launched
 
 
 def _sweep(arguments: argparse.Namespace) -> list[Config]:

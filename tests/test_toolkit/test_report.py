@@ -71,7 +71,13 @@ def show():
 
 def test_a_run_ends_with_its_report_and_its_row(campaign, run, show):
     page = show(run.path / "report.html")
-    assert page.locator("img").count() == 3
+    assert page.locator("h2").all_inner_texts() == [
+        "Learning",
+        "Training samples",
+        "Speed",
+        "Memory",
+        "Configuration",
+    ]
     assert page.inner_text("#verdict").startswith("The step is bound by")
     assert "reallocate actor" in page.inner_text("body")
     middle = sorted(line["step_seconds"] for line in lines(run.metrics)[1:])[1]

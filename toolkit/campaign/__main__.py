@@ -1,11 +1,12 @@
 """Run a grid of launches, and collect their results in run_dir/results.csv.
 
-  python -m toolkit.campaign examples/campaigns/small.yaml
+  python -m toolkit.campaign examples/campaigns/learning_rate.yaml
   python -m toolkit.campaign FILE.yaml cluster=h100 cluster.account=ACCOUNT max_gpu_hours=200
 
 The file holds `run_dir`, `base` (launch keys for every cell) and `grid` (a key to its list of
 values). The settings below go in the file or on the command line; any other KEY=VALUE is added
-to `base`. The same command again does only what is missing.
+to `base`. The same command again does only what is missing. toolkit.status, toolkit.stop and
+toolkit.report take the campaign's run_dir.
 Exit status: 0 done or submitted; 1 a cell has failed; 2 bad input.
 """
 
@@ -37,8 +38,7 @@ def main(argv: list[str]) -> int:
     if spec.settings.json:
         print(json.dumps(display.summary(campaign, ledger)))
     asked_to_run = not (spec.settings.dry_run or spec.settings.stop)
-    failed = any(row.failed for row in ledger.rows.values())
-    return int(asked_to_run and failed and not ledger.under_way)
+    return ledger.exit_status if asked_to_run else 0
 
 
 if __name__ == "__main__":

@@ -1,14 +1,17 @@
-"""What the campaign command prints."""
+"""What the commands print about a campaign or a sweep."""
 
 import shlex
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
-from toolkit.campaign.ledger import Campaign, Ledger
-from toolkit.campaign.table import Row, records
+from toolkit.campaign.folders import ManyRuns
+from toolkit.campaign.ledger import Ledger
+from toolkit.campaign.ranking import Ranking, as_records, group_columns
+from toolkit.campaign.table import SET_ASIDE, Row, in_order, may_write, records
+from toolkit.run_folder.scores import Score
 from toolkit.terminal.output import say
-from toolkit.terminal.text import duration, listed, spell_value
+from toolkit.terminal.text import amount, duration, listed, spell_value
 
 _CELLS_NAMED = 12
 
@@ -37,34 +40,78 @@ def show_forecast(ledger: Ledger, notes: Iterable[str]) -> None:
     show_reasons(ledger)
 
 
-def show_reasons(ledger: Ledger) -> None:
+def show_reasons(ledger: Ledger, unit: str = "cell", states: Container[str] | None = None) -> None:
     for (state, reason), names in ledger.by_reason().items():
-        numbers = list(dict.fromkeys(ledger.rows[name].cell for name in names))
-        say(f"{state}, cell {listed(numbers, _CELLS_NAMED)}: {reason}")
+        if states is None or state in states:
+            numbers = list(dict.fromkeys(ledger.rows[name].cell for name in names))
+            say(f"{state}, {unit} {listed(numbers, _CELLS_NAMED)}: {reason}")
 
 
 def show_news(row: Row) -> None:
     step = f", {duration(row.step_seconds)} a step" if row.step_seconds else ""
+    if row.score_metric and row.final_score is not None:
+        step += f", {Score.named(row.score_metric).title} {amount(row.final_score)}"
     say(f"cell {row.cell}, repeat {row.repeat} ({row.label}): {row.state}{step}")
 
 
-def show_ending(campaign: Campaign, ledger: Ledger) -> None:
-    say(f"\n{tally(ledger.rows.values())}. The results are in {campaign.results}.")
+def show_status(folder: ManyRuns, ledger: Ledger) -> None:
+    """A line for each run, and then the ending."""
+    rows, scored = list(in_order(ledger.rows).values()), bool(ledger.rankings())
+    repeated = any(row.repeat > 1 for row in rows)
+    head = [folder.unit, *["repeat"] * repeated, *rows[0].values, "state", "steps", "step time"]
+    lines = [[*head, *["final", "best"] * scored, "job"]]
+    for row in rows:
+        names = [row.cell, *[row.repeat] * repeated, *row.values.values()]
+        pace = duration(row.step_seconds) if row.step_seconds else ""
+        scores = ["" if s is None else amount(s) for s in (row.final_score, row.best_score)]
+        progress = [row.state, f"{row.steps_done:,}", pace, *scores * scored, row.job or ""]
+        lines.append([*map(spell_value, names), *progress])
+    _print_table(lines)
+    show_reasons(ledger, folder.unit, ("failed", "cancelled", *SET_ASIDE))
+    show_ending(folder, ledger)
+
+
+def show_ending(folder: ManyRuns, ledger: Ledger) -> None:
+    for ranking in ledger.rankings():
+        _show_ranking(ranking)
+    path, results = shlex.quote(str(folder.path)), folder.results
+    where = f" The results are in {results}." if results.exists() and may_write(results) else ""
+    say(f"\n{tally(ledger.rows.values())}.{where}")
     if ledger.under_way:
-        say("The jobs keep that file up to date, so you can log out. wait=true follows them.")
-    say(f"For a report: python -m toolkit.report {shlex.quote(str(campaign.path))}")
+        say(f"Follow it with: python -m toolkit.status {path}")
+    elif ledger.states["stopped"] or (folder.stop_request.exists() and ledger.states["planned"]):
+        say("The same command, with this run_dir, goes on from here.")
+    say(f"For a report: python -m toolkit.report {path}")
 
 
-def summary(campaign: Campaign, ledger: Ledger) -> dict[str, Any]:
+def summary(folder: ManyRuns, ledger: Ledger) -> dict[str, Any]:
     """What `json=true` prints."""
+    rankings = ledger.rankings()
     return {
-        "run_dir": str(campaign.path),
-        "results": str(campaign.results),
+        "run_dir": str(folder.path),
+        "results": str(folder.results),
         "states": ledger.states,
         "gpu_hours": ledger.gpu_hours,
         "predicted_gpu_hours": sum(row.predicted_gpu_hours or 0 for row in ledger.rows.values()),
-        "cells": records(ledger.rows),
+        "cells": records(ledger.rows, group_columns(rankings), folder.parent),
+        "groups": as_records(rankings),
     }
+
+
+def _show_ranking(ranking: Ranking) -> None:
+    if not ranking.ranked:
+        return
+    axes, final = ranking.groups[0].values, f"final {ranking.score.title}"
+    lines = [["rank", *axes, final, "best", "runs", "left out"]]
+    for group in ranking.groups:
+        figures = [str(group.final or ""), str(group.best or ""), str(len(group.counted))]
+        values = map(spell_value, group.values.values())
+        lines.append([str(ranking.rank(group) or ""), *values, *figures, group.left_out])
+    say("")
+    _print_table(lines)
+    say(". ".join(ranking.verdict()))
+    for caveat in ranking.caveats():
+        say(f"Note: {caveat}")
 
 
 def _forecast(repeats: Sequence[Row]) -> list[str]:
@@ -79,6 +126,8 @@ def _forecast(repeats: Sequence[Row]) -> list[str]:
 
 
 def _print_table(lines: list[list[str]]) -> None:
-    """Prints columns, never wrapped, so that a line is a cell also in a log."""
+    """Prints columns, never wrapped, so that a line is a cell also in a log. No empty ones."""
+    columns = [column for column in zip(*lines, strict=True) if any(column[1:])]
+    lines = [list(line) for line in zip(*columns, strict=True)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     say("\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines))

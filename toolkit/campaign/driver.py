@@ -1,7 +1,7 @@
 """One command's work on a campaign: find what is missing, prepare it, start it, follow it."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from conf.errors import InputError
@@ -9,17 +9,19 @@ from slurm import queue
 from slurm.commands import SlurmError
 from toolkit.campaign import display, submission
 from toolkit.campaign.cells import Cell, expand
-from toolkit.campaign.file import CampaignSpec, Settings
+from toolkit.campaign.file import CampaignSpec
 from toolkit.campaign.ledger import Campaign, Ledger
 from toolkit.campaign.preparation import Preparation
 from toolkit.campaign.progress import look_at, refresh
+from toolkit.campaign.ranking import varies_only_speed
 from toolkit.campaign.table import SET_ASIDE, Row
-from toolkit.campaign.task import accounted
+from toolkit.campaign.task import accounted, report_if_over
 from toolkit.inputs.models import explaining_os_errors
 from toolkit.lifecycle import pipeline, stages
 from toolkit.lifecycle.follower import PATIENCE_SECONDS
 from toolkit.lifecycle.supervisor import supervise
 from toolkit.run_folder.locks import holding, is_held
+from toolkit.run_folder.scores import is_benchmark
 from toolkit.terminal.output import say
 
 
@@ -35,13 +37,14 @@ def carry_out(spec: CampaignSpec, arguments: Sequence[str]) -> tuple[Campaign, L
         if not any(cell.config for cell in cells):
             raise InputError(f"No cell can run. The first: {cells[0].problem}")
         if settings.dry_run:
-            preparation = _check(campaign, cells, settings)
+            preparation = _check(campaign, cells, spec)
             _forecast(preparation)
             return campaign, preparation.ledger
         if is_held(campaign.command_lock):
             say("Another command is working on this campaign; waiting for it.")
         with holding(campaign.command_lock, give_up=lambda: False):
-            _start(campaign, cells, settings, arguments)
+            campaign.stop_request.unlink(missing_ok=True)
+            _start(campaign, cells, spec, arguments)
         if settings.wait:
             _follow(campaign, min(c.config.cluster.poll_seconds for c in cells if c.config))
     except SlurmError as error:
@@ -50,14 +53,17 @@ def carry_out(spec: CampaignSpec, arguments: Sequence[str]) -> tuple[Campaign, L
         say("\nInterrupted. Queued jobs go on, and the same command does what is missing.")
         raise
     ledger = campaign.load()
-    display.show_reasons(replace(ledger, rows={n: r for n, r in ledger.rows.items() if r.failed}))
+    report_if_over(campaign, ledger)
+    display.show_reasons(ledger, states=("failed", "cancelled"))
     display.show_ending(campaign, ledger)
+    if ledger.under_way:
+        say("The jobs keep results.csv up to date, so you can log out. wait=true follows them.")
     return campaign, ledger
 
 
-def _check(campaign: Campaign, cells: list[Cell], settings: Settings) -> Preparation:
+def _check(campaign: Campaign, cells: list[Cell], spec: CampaignSpec) -> Preparation:
     """Checks the runs to start. They are `planned` in a ledger that is not saved yet."""
-    ledger, snapshot = campaign.load(), queue.Snapshot()
+    settings, ledger, snapshot = spec.settings, campaign.load(), queue.Snapshot()
     known, rows = ledger.known, {}
     to_redo = ("stopped", "cancelled", "failed") if settings.retry else ("stopped", "cancelled")
     for cell in cells:
@@ -72,9 +78,21 @@ def _check(campaign: Campaign, cells: list[Cell], settings: Settings) -> Prepara
     ledger.adopt(rows, settings.max_gpu_hours)
     preparation = Preparation(campaign, ledger, dry_run=settings.dry_run)
     preparation.check(cells)
+    preparation.notes |= dict.fromkeys(_advice(spec, cells))
     if set(ledger.states) == {"invalid"}:
         raise InputError(f"No cell can run. The first: {ledger.rows[cells[0].name].reason}")
     return preparation
+
+
+def _advice(spec: CampaignSpec, cells: Sequence[Cell]) -> Iterator[str]:
+    """What a campaign that compares learning lacks for that, before any time is spent."""
+    learners = [cell.config for cell in cells if cell.config and not is_benchmark(cell.config)]
+    if not learners or varies_only_speed(spec.grid):
+        return
+    if not all(config.eval.path for config in learners):
+        yield "Without eval.path, learning is compared by training metrics."
+    if spec.settings.repeats > 1 and not spec.seed_axes:
+        yield "Repeats share a seed. For the spread of learning over seeds, put `seed` in the grid."
 
 
 def _forecast(preparation: Preparation) -> None:
@@ -86,9 +104,9 @@ def _forecast(preparation: Preparation) -> None:
 
 
 def _start(
-    campaign: Campaign, cells: list[Cell], settings: Settings, arguments: Sequence[str]
+    campaign: Campaign, cells: list[Cell], spec: CampaignSpec, arguments: Sequence[str]
 ) -> None:
-    preparation = _check(campaign, cells, settings)
+    settings, preparation = spec.settings, _check(campaign, cells, spec)
     handed_over = not settings.wait and submission.hand_over(campaign, preparation, arguments)
     if not handed_over:
         preparation.profile()
@@ -102,6 +120,7 @@ def _start(
                     known[name], cell=row.cell, repeat=row.repeat, values=row.values
                 )
         ledger.adopt(rows, settings.max_gpu_hours)
+        ledger.seed_axes = spec.seed_axes
     if handed_over:
         return
     if all(row.state in SET_ASIDE for row in rows.values()):
@@ -111,12 +130,15 @@ def _start(
     if elsewhere := [cell for cell in planned if cell.name not in here]:
         submission.submit(campaign, elsewhere, settings.max_jobs)
     for name in here:
+        campaign.run(name).forget_ending()
+        # Only now: a stop that comes later also leaves its request in the run's folder.
+        if campaign.stop_request.exists():
+            break
         _train_here(campaign, name)
 
 
 def _train_here(campaign: Campaign, name: str) -> None:
     run = campaign.run(name)
-    run.forget_ending()
     run.record("train")
     with accounted(run) as wanted:
         if wanted:

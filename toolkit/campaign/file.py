@@ -70,6 +70,15 @@ class CampaignSpec:
     config_dirs: Sequence[Path] = ()
     config_name: str | None = None
 
+    @property
+    def seed_axes(self) -> list[str]:
+        """The axes that set nothing but the seed."""
+        keys = {
+            axis: {name for each in levels for name in each.keys}
+            for axis, levels in self.grid.items()
+        }
+        return [axis for axis, names in keys.items() if names == {"seed"}]
+
 
 def read_campaign(
     path: Path,

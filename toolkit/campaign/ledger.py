@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import msgspec
 
 from conf.errors import InputError
 from conf.files import read_as, write_atomically, write_document
+from toolkit.campaign.ranking import Ranking, group_columns, rankings
 from toolkit.campaign.table import Row, as_csv
 from toolkit.run_folder.locks import holding
 from toolkit.run_folder.metrics import grouped
@@ -30,6 +31,8 @@ class Ledger:
     # Runs that the grid no longer has. They count towards the budget, and may come back.
     former: dict[str, Row]
     max_gpu_hours: float | None
+    # The grid's axes that set nothing but the seed.
+    seed_axes: list[str] = field(default_factory=lambda: ["seed"])
 
     @property
     def known(self) -> dict[str, Row]:
@@ -46,6 +49,13 @@ class Ledger:
     @property
     def under_way(self) -> bool:
         return any(row.under_way for row in self.rows.values())
+
+    @property
+    def exit_status(self) -> int:
+        return int(any(row.failed for row in self.rows.values()) and not self.under_way)
+
+    def rankings(self) -> list[Ranking]:
+        return rankings(self.rows, self.seed_axes)
 
     def by_cell(self) -> list[list[Row]]:
         """Each cell's repeats."""
@@ -86,16 +96,20 @@ class Ledger:
 class Campaign:
     """A campaign's folder."""
 
+    # Where its runs are, and what one is called.
+    parent, unit = "cells/", "cell"
+
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path).expanduser().resolve()
         self.results = self.path / "results.csv"
         self.logs = self.path / "logs"
+        self.stop_request = self.logs / "stop-request"
         self.command_lock = self.logs / "command.lock"
         self.search = Run(self.logs / "search")
         self._ledger = self.path / "campaign.json"
 
     def run(self, name: str) -> Run:
-        return Run(self.path / "cells" / name)
+        return Run(self.path / self.parent / name)
 
     def is_written(self) -> bool:
         return os.path.exists(self._ledger)
@@ -128,4 +142,6 @@ class Campaign:
             finally:
                 if ledger.rows and (ledger != before or not self.results.exists()):
                     write_document(self._ledger, msgspec.to_builtins(ledger))
-                    write_atomically(self.results, as_csv(ledger.rows))
+                    write_atomically(
+                        self.results, as_csv(ledger.rows, group_columns(ledger.rankings()))
+                    )

@@ -1,5 +1,6 @@
 """Brings rows up to date from their run folders, with one question to Slurm for all of them."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from conf.errors import InputError
@@ -7,8 +8,9 @@ from slurm.commands import SlurmError
 from slurm.queue import Snapshot
 from toolkit.campaign.ledger import Campaign, Ledger
 from toolkit.campaign.table import Row
-from toolkit.run_folder.metrics import highest, series, typical
+from toolkit.run_folder.metrics import Line, highest, read_journal, series, typical
 from toolkit.run_folder.run import Run
+from toolkit.run_folder.scores import scores_of
 from toolkit.run_folder.state import RunState
 from toolkit.run_folder.status import status_of
 
@@ -17,7 +19,9 @@ def refresh(campaign: Campaign, ledger: Ledger) -> SlurmError | None:
     """Look at the runs under way. Those that only Slurm could tell of stay, if it is silent."""
     snapshot, silence = Snapshot(), None
     for name, row in ledger.rows.items():
-        if row.under_way:
+        if row.state == "finished":
+            ledger.rows[name] = _scored(campaign.run(name), row)
+        elif row.under_way:
             try:
                 ledger.rows[name] = look_at(campaign.run(name), row, snapshot)
             except SlurmError as error:
@@ -33,7 +37,7 @@ def look_at(run: Run, row: Row, snapshot: Snapshot) -> Row:
         # People delete a finished cell's weights to free space, and its figures stay.
         done = state.finished or state.lost
         if done and row.state == "finished":
-            return row
+            return _scored(run, row)
         if not (done or run.submission() or run.outcome()):
             return row.unmeasured()
         status = status_of(run, snapshot)
@@ -50,6 +54,7 @@ def look_at(run: Run, row: Row, snapshot: Snapshot) -> Row:
         gpu_hours=max(row.gpu_hours, stepping),
         job=status.job,
     )
+    row = _with_scores(state, row, lines)
     if row.state != "finished":
         return row
     return replace(
@@ -59,6 +64,26 @@ def look_at(run: Run, row: Row, snapshot: Snapshot) -> Row:
         or row.predicted_step_seconds,
         tokens_per_second=typical(lines, "tokens_per_second"),
         peak_memory_gb=highest(lines, "peak_memory_gb"),
+    )
+
+
+def _scored(run: Run, row: Row) -> Row:
+    """A finished run's row, with the scores that an earlier release did not record."""
+    if row.score_metric is not None:
+        return row
+    return _with_scores(RunState(run), row, run.read_metrics())
+
+
+def _with_scores(state: RunState, row: Row, metrics: Sequence[Line]) -> Row:
+    scores = scores_of(state.config, metrics, list(read_journal(state.run.evaluations)))
+    if not scores:
+        return replace(row, score_metric="")
+    return replace(
+        row,
+        score_metric=scores.score.name,
+        final_score=scores.last if row.state == "finished" else None,
+        best_score=scores.best,
+        best_step=scores.best_step,
     )
 
 

@@ -32,6 +32,8 @@ def submit(campaign: Campaign, cells: Sequence[Cell], max_jobs: int) -> None:
     of its own cluster, so the cap holds on each cluster.
     """
     with campaign.editing() as ledger:
+        if campaign.stop_request.exists():  # Under the lock, for which a stop waits.
+            return
         live = _live_jobs(campaign, ledger)
         queued = {on: _arrays(ids) for on, ids in live.items()}
         before: dict[str | None, list[str]] = {}
@@ -71,6 +73,7 @@ def hand_over(campaign: Campaign, preparation: Preparation, arguments: Sequence[
     if job and not after:
         return False
     run, seconds = campaign.search, sum(each.search.seconds for each in configs)
+    run.forget_ending()
     command = python_module("toolkit.campaign", *arguments, "cluster.allocation=new")
     search = jobs.search_job(config, run.job_name("search"), command, run.logs, seconds, after)
     say(

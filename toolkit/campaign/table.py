@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
+from pathlib import Path
 from typing import Any
 
 from toolkit.terminal.text import spell_value
@@ -38,10 +39,21 @@ class Row:
     device_name: str = ""
     versions: str = ""
     job: str | None = None
+    # A `Score`'s name. It is empty where the run has none, and None until the run has been read.
+    score_metric: str | None = None
+    # Only a finished run has a final score; any has its best so far.
+    final_score: float | None = None
+    best_score: float | None = None
+    best_step: int | None = None
 
     @property
     def under_way(self) -> bool:
         return self.state in ("queued", "running")
+
+    @property
+    def unfinished(self) -> bool:
+        """Whether the run may yet get a result with no change to it."""
+        return self.under_way or self.state in ("planned", "stopped")
 
     @property
     def failed(self) -> bool:
@@ -53,7 +65,7 @@ class Row:
 
     @property
     def label(self) -> str:
-        return " ".join(f"{axis}={spell_value(value)}" for axis, value in self.values.items())
+        return label_of(self.values)
 
     def unmeasured(self) -> "Row":
         """The row of a run that is yet to be done. Its predictions and spent hours stay."""
@@ -66,34 +78,65 @@ class Row:
             peak_memory_gb=None,
             steps_done=0,
             job=None,
+            score_metric=None,
+            final_score=None,
+            best_score=None,
+            best_step=None,
         )
 
 
-_FIGURES = [item.name for item in fields(Row) if item.name not in ("values", "reason")]
-OWN_COLUMNS = (*_FIGURES, "folder", "reason")
+_SCORES = ("score_metric", "final_score", "best_score", "best_step")
+GROUP_COLUMNS = (
+    *("group_rank", "group_runs", "group_final_mean", "group_final_std"),
+    *("group_best_mean", "group_best_std"),
+)
+# By run, its group's figures under these names.
+GroupFigures = Mapping[str, Mapping[str, Any]]
+_FIGURES = [item.name for item in fields(Row) if item.name not in ("values", "reason", *_SCORES)]
+OWN_COLUMNS = (*_FIGURES, "folder", "reason", *_SCORES, *GROUP_COLUMNS)
 _NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
 
 
-def records(rows: Mapping[str, Row]) -> list[dict[str, Any]]:
-    """The lines of results.csv, from rows by their folders' names."""
+def in_order(rows: Mapping[str, Row]) -> dict[str, Row]:
+    return dict(sorted(rows.items(), key=lambda pair: (pair[1].cell, pair[1].repeat)))
+
+
+def label_of(values: Mapping[str, Any]) -> str:
+    return " ".join(f"{axis}={spell_value(value)}" for axis, value in values.items())
+
+
+def records(
+    rows: Mapping[str, Row], groups: GroupFigures | None = None, parent: str = "cells/"
+) -> list[dict[str, Any]]:
+    """The lines of results.csv, from rows by the names of their folders in `parent`."""
     return [
         {
             "cell": row.cell,
             "repeat": row.repeat,
             **row.values,
             **{name: getattr(row, name) for name in _FIGURES},
-            "folder": f"cells/{name}",
+            "folder": parent + name,
             "reason": " ".join(row.reason.split()),
+            **{name: getattr(row, name) for name in _SCORES},
+            **dict.fromkeys(GROUP_COLUMNS),
+            **(groups or {}).get(name, {}),
         }
-        for name, row in sorted(rows.items(), key=lambda pair: (pair[1].cell, pair[1].repeat))
+        for name, row in in_order(rows).items()
     ]
 
 
-def as_csv(rows: Mapping[str, Row]) -> str:
-    table, text = records(rows), io.StringIO()
+def as_csv(
+    rows: Mapping[str, Row], groups: GroupFigures | None = None, parent: str = "cells/"
+) -> str:
+    table, text = records(rows, groups, parent), io.StringIO()
     lines = [list(table[0]), *(record.values() for record in table)]
     csv.writer(text).writerows([_inert(value) for value in line] for line in lines)
     return text.getvalue().encode(errors="replace").decode()
+
+
+def may_write(results: Path) -> bool:
+    """Whether the file is absent or an earlier table, and not another program's."""
+    return not results.exists() or results.read_bytes().startswith(b"cell,repeat,")
 
 
 def _inert(value: Any) -> str:

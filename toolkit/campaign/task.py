@@ -4,13 +4,15 @@ import os
 import platform
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from conf.errors import InputError
 from conf.files import read_document
 from conf.site import installed_version
 from slurm import queue
-from toolkit.campaign.ledger import Campaign
+from toolkit.campaign.folders import ManyRuns
+from toolkit.campaign.ledger import Campaign, Ledger
 from toolkit.campaign.progress import refresh
 from toolkit.lifecycle import supervisor
 from toolkit.run_folder.run import Outcome, Run
@@ -47,6 +49,15 @@ def accounted(run: Run, job: str | None = None) -> Iterator[bool]:
             refresh(campaign, ledger)
 
 
+def report_if_over(folder: ManyRuns, ledger: Ledger) -> None:
+    """Writes the report of runs that have results, once none is queued or running."""
+    if not ledger.under_way and any(r.score_metric or r.step_seconds for r in ledger.rows.values()):
+        from toolkit.campaign.page import write_campaign_report  # matplotlib is slow to import.
+
+        with suppress(InputError, OSError):  # A full disk must not hide how the runs ended.
+            write_campaign_report(folder)
+
+
 def _versions() -> str:
     found = {"python": platform.python_version()} | {p: installed_version(p) for p in _PACKAGES}
     return "; ".join(f"{name} {version}" for name, version in found.items() if version)
@@ -56,7 +67,9 @@ def _main(argv: list[str]) -> int:
     """An array's task. It takes `--array FILE`, which lists each task's run folder."""
     run = Run(read_document(Path(argv[-1]))["runs"][int(os.environ["SLURM_ARRAY_TASK_ID"])])
     with accounted(run, queue.own_job()) as wanted:
-        return supervisor.main([str(run.path)]) if wanted else 0
+        status = supervisor.main([str(run.path)]) if wanted else 0
+    report_if_over(campaign := Campaign(run.path.parent.parent), campaign.load())
+    return status
 
 
 if __name__ == "__main__":

@@ -8,12 +8,19 @@ from functools import wraps
 from typing import Any, ParamSpec
 
 import matplotlib
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 MEASURED, PREDICTED, ALARM, MUTED = "#0072b2", "#e69f00", "#c2410c", "#8a94a3"
+# For lines that are told apart by colour. Most are Okabe and Ito's, which the colour-blind can too.
+COLORS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#6b4c9a", "#3c4656")
 
+# A metric by step.
+Series = dict[int, float]
+
+_MAX_POINTS = 500
 _WIDTH_INCHES = 10.5
 _STYLE: dict[Any, Any] = {
     "font.size": 9,
@@ -66,6 +73,12 @@ def plain_log_scale(axes: Axes, which: str) -> None:
     axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
     axis.set_minor_formatter(NullFormatter())
+
+
+def thinned(curve: Series) -> np.ndarray:
+    """Steps and values; a long run's are averaged over neighbouring steps."""
+    parts = np.array_split(np.array(list(curve.items())), min(len(curve), _MAX_POINTS))
+    return np.array([part.mean(axis=0) for part in parts]).T
 
 
 def short(text: str, width: int = 44) -> str:

@@ -11,10 +11,25 @@ from conf.files import write_atomically
 from search.advice import gigabytes
 from toolkit.terminal.text import amount, duration, spell_value
 
+
+def _figure(value: Any) -> str:
+    """A logged value, which need not be a number."""
+    return amount(value) if isinstance(value, int | float) else spell_value(value)
+
+
+def _ends(text: str, length: int) -> str:
+    """A long text without its middle: an answer's result is at its end."""
+    if len(text) <= length:
+        return text
+    gap = f"\n[… {len(text) - length:,} characters left out …]\n"
+    return text[: length // 2] + gap + text[-length // 2 :]
+
+
 _FORMATS = {
     "duration": duration,
     "gigabytes": gigabytes,
     "amount": amount,
+    "figure": _figure,
     "share": "{:.0%}".format,
     "signed": "{:+.0%}".format,
     "times": "{:.2f}×".format,
@@ -43,7 +58,7 @@ def _templates() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters["spell"] = spell_value
+    templates.filters |= {"spell": spell_value, "ends": _ends}
     for name, write in _FORMATS.items():
         templates.filters[name] = lambda value, write=write: "–" if value is None else write(value)
     return templates

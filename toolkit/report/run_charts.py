@@ -2,19 +2,42 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from matplotlib.artist import Artist
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from toolkit.planning.timeline import Span, call_colors, draw_timeline
-from toolkit.report.canvas import ALARM, MEASURED, PREDICTED, chart, new_figure, short
+from toolkit.report.canvas import (
+    ALARM,
+    COLORS,
+    MEASURED,
+    MUTED,
+    PREDICTED,
+    Series,
+    chart,
+    new_figure,
+    short,
+    thinned,
+)
 
-Series = dict[int, float]
-
-_MAX_POINTS = 500
 _COLUMNS = 3
+_STYLES: dict[str, dict[str, Any]] = {
+    "held out": {"color": PREDICTED},
+    "predicted": {"color": PREDICTED, "linestyle": "--"},
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Panel:
+    """One chart over the steps, with its lines by their labels."""
+
+    title: str
+    lines: dict[str, Series]
 
 
 @chart
@@ -60,29 +83,63 @@ def memory(predicted: Sequence[float], measured: Sequence[float], limit: float |
 
 
 @chart
-def curves(training: dict[str, Series], beside: dict[str, tuple[str, Series]]) -> Figure:
-    """A panel for each metric over the steps. `beside` adds a named second line to some."""
-    rows = math.ceil(len(training) / _COLUMNS)
-    figure = new_figure(1.9 * rows)
-    for position, (name, curve) in enumerate(training.items(), 1):
-        axes = figure.add_subplot(rows, _COLUMNS, position, title=short(name, 36))
-        axes.plot(*_thinned(curve), color=MEASURED, lw=1.3, marker="." if len(curve) < 20 else "")
-        if name in beside:
-            label, other = beside[name]
-            marker = "o" if 2 < len(other) < 20 else ""
-            axes.plot(*_thinned(other), "--", color=PREDICTED, marker=marker, ms=3, label=label)
-            axes.legend()
-        if min(curve.values()) >= 0:
-            axes.set_ylim(bottom=0, top=1.08 * axes.get_ylim()[1])
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
-        axes.locator_params("y", nbins=4)
-        axes.grid(axis="y")
-        if position > len(training) - _COLUMNS:
-            axes.set_xlabel("step")
+def main_curve(panel: Panel) -> Figure:
+    figure = new_figure(2.8)
+    _draw(axes := figure.add_subplot(xlabel="step"), panel)
+    axes.locator_params(nbins=8)
     return figure
 
 
-def _thinned(curve: Series) -> np.ndarray:
-    """Steps and values; a long run's are averaged over neighbouring steps."""
-    parts = np.array_split(np.array(list(curve.items())), min(len(curve), _MAX_POINTS))
-    return np.array([part.mean(axis=0) for part in parts]).T
+@chart
+def curves(panels: Sequence[Panel]) -> Figure:
+    figure, grid = _grid(len(panels))
+    for axes, panel in zip(grid, panels, strict=True):
+        _draw(axes, panel)
+    return figure
+
+
+@chart
+def held_out(panels: Sequence[Panel], passes: dict[str, Series]) -> Figure:
+    """Panels over the steps, after one of pass@k over k for each evaluation in `passes`."""
+    figure, grid = _grid(len(panels) + bool(passes))
+    if passes:
+        axes = grid.pop(0)
+        for (label, curve), color in zip(
+            passes.items(), (MUTED, PREDICTED)[-len(passes) :], strict=True
+        ):
+            axes.plot(list(curve), list(curve.values()), "o-", color=color, ms=4, label=label)
+        ks = sorted({k for curve in passes.values() for k in curve})
+        axes.set(title="pass@k by k", xlabel="k", xscale="log", ylim=(-0.04, 1.04))
+        axes.set_xticks(ks, map(str, ks))
+        axes.set_xticks([], minor=True)
+        axes.grid(axis="y")
+        axes.legend()
+    for axes, panel in zip(grid, panels, strict=True):
+        _draw(axes, panel)
+    return figure
+
+
+def _grid(count: int) -> tuple[Figure, list[Axes]]:
+    columns = min(count, _COLUMNS)
+    rows = math.ceil(count / columns)
+    figure = new_figure(1.9 * rows + 0.2)
+    grid = [figure.add_subplot(rows, columns, position + 1) for position in range(count)]
+    for axes in grid[-columns:]:
+        axes.set_xlabel("step")
+    return figure, grid
+
+
+def _draw(axes: Axes, panel: Panel) -> None:
+    lines = {label: curve for label, curve in panel.lines.items() if curve}
+    for number, (label, curve) in enumerate(lines.items()):
+        style = _STYLES.get(label, {"color": COLORS[number % len(COLORS)]})
+        marker = "o" if len(curve) < 25 and label != "predicted" else ""
+        axes.plot(*thinned(curve), lw=1.3, marker=marker, ms=3, label=short(label, 24), **style)
+    if lines.keys() - {"training", "measured"}:
+        axes.legend()
+    if min(min(curve.values()) for curve in lines.values()) >= 0:
+        axes.set_ylim(bottom=0, top=1.08 * axes.get_ylim()[1])
+    axes.set_title(short(panel.title, 36))
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
+    axes.locator_params("y", nbins=4)
+    axes.grid(axis="y")

@@ -10,26 +10,26 @@ from typing import Any
 import yaml
 
 from conf.errors import InputError
+from conf.log import for_terminal
 from conf.schema import Config
+from conf.secrets import redact, secrets
 from runtime.stored import read_intact
 from search.costs.profile import Profile
 from search.plan.graph_config import build_graph
 from search.plan.plan import Plan, Prediction
 from toolkit.planning.timeline import Span, predicted_spans, traced_spans
-from toolkit.report import run_charts, step
+from toolkit.report import run_charts, samples, step
 from toolkit.report.page import write_page
-from toolkit.run_folder.metrics import Line, grouped, highest, read_journal, series, since, typical
+from toolkit.report.run_charts import Panel
+from toolkit.report.run_learning import learning
+from toolkit.run_folder.health import learning_warnings
+from toolkit.run_folder.metrics import Line, highest, read_journal, series, since, typical
 from toolkit.run_folder.run import Run
 from toolkit.run_folder.state import RunState
 from toolkit.run_folder.status import RunStatus, reachable_status
 from toolkit.run_folder.summary import notes_on
 
-_CURVES = (
-    *("reward", "kl", "loss", "accuracy", "margin", "critic_loss", "grad_norm", "entropy"),
-    *("clip_share", "sampler_kl", "capped_share", "response_length", "cut_off_share"),
-    "staleness",
-)
-_SAMPLED_STEPS = 5
+_LOGGED_WARNINGS = 30
 
 
 def write_run_report(run: Run, output: Path | None = None) -> Path:
@@ -39,20 +39,39 @@ def write_run_report(run: Run, output: Path | None = None) -> Path:
 def _page(run: Run) -> dict[str, Any]:
     state = RunState(run)
     lines, config = run.read_metrics(), state.config
-    page = {"status": _status(run), "notes": notes_on(run, lines), "config": None}
-    if not (config and (run.plan.exists() or lines)):
+    evaluations = list(read_journal(run.evaluations))
+    page = {
+        "status": _status(run),
+        "warnings": learning_warnings(config, lines, evaluations),
+        "notes": [*run.kernel_warnings(), *notes_on(run, lines)],
+        "logged_warnings": _logged_warnings(run),
+        "config": None,
+    }
+    if not (config and (run.plan.exists() or lines or evaluations)):
         return page
     plan, profile = run.stored_plan() or Plan(calls={}), read_intact(run.profile, Profile.load)
-    # The prediction is compared only with the steps that it was made for.
-    seconds, planned = plan.predicted.step_seconds, since(lines, plan.predicted.after_step)
-    measured = typical(planned, "step_seconds")
     return {
         **page,
         "config": config,
         "config_text": yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True),
         "hardware": profile.hardware if profile else config.cluster.device,
-        "predicted": plan.predicted,
         "steps_done": state.step,
+        **learning(config, lines, evaluations),
+        "samples": samples.training_samples(run.samples, lines),
+        "held_out_samples": samples.held_out_samples(run.path / "eval_samples.jsonl", evaluations),
+        "trains": config.train.steps > 0,
+        **(_speed(run, config, plan, profile, lines) if config.train.steps else {}),
+    }
+
+
+def _speed(
+    run: Run, config: Config, plan: Plan, profile: Profile | None, lines: Sequence[Line]
+) -> dict[str, Any]:
+    # The prediction is compared only with the steps that it was made for.
+    seconds, planned = plan.predicted.step_seconds, since(lines, plan.predicted.after_step)
+    measured = typical(planned, "step_seconds")
+    return {
+        "predicted": plan.predicted,
         "step_seconds": measured,
         "error": relative_error(seconds, measured),
         "tokens_per_second": typical(planned, "tokens_per_second"),
@@ -61,8 +80,7 @@ def _page(run: Run) -> dict[str, Any]:
         **_time(run, config, plan, planned),
         "actions": _actions(plan, planned),
         "memory": _memory(config, plan, profile, planned),
-        "curves": _curves(run, lines, plan.predicted),
-        "samples": _samples(run, lines),
+        "pace": _pace(lines, plan.predicted),
     }
 
 
@@ -133,28 +151,23 @@ def _memory(
     return run_charts.memory(plan.predicted.peak_memory_gb, measured, limit)
 
 
-def _curves(run: Run, lines: Sequence[Line], predicted: Prediction) -> str | None:
-    parts = sorted({name for line in lines for name in line if name.startswith("reward/")})
-    names = [*_CURVES, *(parts if len(parts) > 1 else [])]
-    found = {name: curve for name in names if (curve := series(lines, name))}
-    # A figure that is always zero says nothing, unless it is the reward.
-    training = {name: c for name, c in found.items() if name == "reward" or any(c.values())}
-    evaluations = list(read_journal(run.evaluations))
-    beside = {
-        name: ("held out", curve) for name in training if (curve := series(evaluations, name))
-    }
-    if pace := series(lines[1:] or lines, "step_seconds"):
-        training["step_seconds"] = pace
-        if steps := [each for each in pace if each > predicted.after_step]:
-            ends = dict.fromkeys([min(steps), max(steps)], predicted.step_seconds)
-            beside["step_seconds"] = ("predicted", ends)
-    return run_charts.curves(training, beside) if training else None
+def _pace(lines: Sequence[Line], predicted: Prediction) -> str | None:
+    if len(pace := series(lines[1:], "step_seconds")) < 2:
+        return None
+    steps = [each for each in pace if each > predicted.after_step]
+    ends = dict.fromkeys([*steps[:1], *steps[-1:]], predicted.step_seconds)
+    rate = series(lines[1:], "tokens_per_second")
+    panels = [Panel(title="step_seconds", lines={"measured": pace, "predicted": ends})]
+    panels += [Panel(title="tokens_per_second", lines={"measured": rate})] * bool(rate)
+    return run_charts.curves(panels)
 
 
-def _samples(run: Run, lines: Sequence[Line]) -> dict[int, list[Line]]:
-    """The samples of a few steps from the first to the newest, the newest first."""
-    last, gaps = len(lines) - 1, _SAMPLED_STEPS - 1
-    wanted = {lines[last * n // gaps]["step"] for n in range(_SAMPLED_STEPS)} if lines else {1}
-    whole = (s for s in read_journal(run.samples) if s.keys() >= {"prompt", "completion", "reward"})
-    samples = grouped((line for line in whole if line["step"] in wanted), lambda line: line["step"])
-    return dict(sorted(samples.items(), reverse=True))
+def _logged_warnings(run: Run) -> list[str]:
+    """The first distinct warnings of the ranks and the supervisor."""
+    found: dict[str, None] = {}
+    with suppress(OSError), run.train_log.open(errors="replace") as log:
+        for line in log:
+            text = for_terminal(line.rstrip()) or ""
+            if text.startswith("warning: ") and len(found) < _LOGGED_WARNINGS:
+                found[redact(text.removeprefix("warning: "), secrets())] = None
+    return list(found)

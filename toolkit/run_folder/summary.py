@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from runtime.control.drift import drift_warning
+from toolkit.run_folder.health import learning_warnings
 from toolkit.run_folder.metrics import read_journal, series
 from toolkit.run_folder.run import Run
 from toolkit.run_folder.state import RunState
@@ -25,6 +26,9 @@ def summary(run: Run, status: RunStatus) -> dict[str, Any]:
         "last_loss": last.get("loss"),
         "kernel_warnings": run.kernel_warnings(),
         "notes": notes_on(run, metrics),
+        "learning_warnings": learning_warnings(
+            RunState(run).config, metrics, list(read_journal(run.evaluations))
+        ),
         "export": {
             path.parent.name: str(path.parent)
             for path in sorted(run.export.glob("[!.]*/config.json"))
@@ -58,7 +62,7 @@ def describe(run: Run, status: RunStatus) -> str:
     rows += _trend(run.metrics, "{name}", "{first:.4g} at the first step, {last:.4g} at the last")
     rows += _trend(run.evaluations, "held-out", "{name} {first:.4g} at first, {last:.4g} at last")
     rows += [("kernels", warning) for warning in facts["kernel_warnings"]]
-    rows += [("note", note) for note in facts["notes"]]
+    rows += [("note", note) for note in (*facts["notes"], *facts["learning_warnings"].values())]
     rows += [("export", path) for path in facts["export"].values()]
     if status.ended and run.report.exists():
         rows.append(("report", str(run.report)))

@@ -1,0 +1,43 @@
+"""What `status`, `stop` and `report` do alike with a campaign's folder and a sweep's."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from conf.files import write_atomically
+from slurm.commands import SlurmError
+from toolkit.campaign.ledger import Campaign, Ledger
+from toolkit.campaign.multirun import read_multirun
+from toolkit.campaign.progress import refresh
+from toolkit.campaign.ranking import group_columns
+from toolkit.campaign.table import as_csv, may_write
+from toolkit.run_folder.multirun import Multirun
+from toolkit.run_folder.run import Run
+
+ManyRuns = Campaign | Multirun
+
+
+def many_runs(path: Path | str) -> ManyRuns | None:
+    """The campaign or the sweep in this folder. None for a single run, and for any other folder."""
+    if (campaign := Campaign(path)).is_written():
+        return campaign
+    sweep = Multirun(path)
+    return sweep if not Run(path).is_launched() and sweep.names() else None
+
+
+def current_ledger(folder: ManyRuns) -> tuple[Ledger, SlurmError | None]:
+    """The runs as they stand now, and the error if Slurm was needed for that and is silent.
+
+    It brings results.csv up to date, unless the folder is somebody else's.
+    """
+    if isinstance(folder, Multirun):
+        ledger, silence = read_multirun(folder)
+        with suppress(OSError):
+            if may_write(folder.results):
+                groups = group_columns(ledger.rankings())
+                write_atomically(folder.results, as_csv(ledger.rows, groups, folder.parent))
+        return ledger, silence
+    try:
+        with folder.editing() as ledger:
+            return ledger, refresh(folder, ledger)
+    except OSError:
+        return (ledger := folder.load()), refresh(folder, ledger)
