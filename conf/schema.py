@@ -96,6 +96,16 @@ class Config:
                 f"generation.min_new_tokens={self.generation.min_new_tokens} is over "
                 f"generation.max_new_tokens={self.generation.max_new_tokens}."
             )
+        least, most = self.generation.min_new_tokens, self.generation.max_new_tokens
+        if not least <= (self.eval.max_new_tokens or most) <= most:
+            raise InputError(
+                f"eval.max_new_tokens={self.eval.max_new_tokens} must be between "
+                f"generation.min_new_tokens={least} and generation.max_new_tokens={most}, for "
+                "which memory is planned. For longer answers, evaluate in a run of its own, with "
+                "train.steps=0 and a higher generation.max_new_tokens."
+            )
+        if not self.train.steps and not self.eval.path:
+            raise InputError("train.steps=0 only evaluates, and eval.path is not set.")
         if "" in self.generation.stop:
             raise InputError("generation.stop has an empty string, which every answer contains.")
         if self.workload.force_lengths and not self.workload.response_tokens:
@@ -123,6 +133,17 @@ class Config:
         own = {name: value for name, value in own.items() if value is not None}
         settings = replace(self.generation, slices=1, lag=0, **own)
         return settings if settings.temperature else replace(settings, samples_per_prompt=1)
+
+    @property
+    def largest_sampler(self) -> Generation:
+        """Each sampling setting that needs memory, whether training or evaluation turns it on."""
+        train, held_out = self.generation, self.eval_generation
+        return replace(
+            train,
+            temperature=train.temperature or held_out.temperature,
+            top_k=max(train.top_k, held_out.top_k),
+            top_p=min(train.top_p, held_out.top_p),
+        )
 
     @property
     def options(self) -> dict[str, Any]:

@@ -94,18 +94,17 @@ def _samples(probe: Probe) -> tuple[LossHead, list[Unit]]:
 def _prefill(config: Config, stage: Stage, probe: Probe) -> Callable[[], object]:
     """Allocates the KV cache and prefills one chunk. Returns one step of decoding."""
     assert probe.decoding
-    (blocks, count, context, cached), settings = probe.decoding, config.generation
+    (blocks, count, context, cached), settings = probe.decoding, config.largest_sampler
 
     def sequence(tokens: int) -> Sequence:
         table = [0] * -(-tokens // stage.device.sizes.block_size)
         return Sequence(sample=0, row=0, prompt=np.zeros(tokens, int), seed=0, block_table=table)
 
-    temperature = settings.temperature or config.eval.temperature or 0.0
     params = SamplingParams(
         max_new_tokens=settings.max_new_tokens,
         min_new_tokens=settings.min_new_tokens,
-        temperature=0.0 if probe.call.greedy else temperature,
-        logprob_temperature=settings.temperature or 1.0,
+        temperature=0.0 if probe.call.greedy else settings.temperature,
+        logprob_temperature=config.generation.temperature or 1.0,
         top_k=settings.top_k if settings.top_k < probe.spec.vocab else 0,
         top_p=settings.top_p,
         end_tokens=(0,),

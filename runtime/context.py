@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from conf.schema import Config
+from runtime.data.held_out import HeldOut
 from runtime.data.rows import Rows
 from runtime.folder import Inputs, RunFolder
 from search.plan.graph import Graph
-from search.plan.graph_config import build_graph
+from search.plan.graph_config import build_graph, held_out_graph
+from search.plan.held_out import HeldOutBatching
 from search.plan.model.spec import ModelSpec
 from search.plan.plan import Plan, check_plan, fit_plan, load_plan
 from search.plan.sample_cost import SampleCost
@@ -48,6 +50,13 @@ class RunContext:
         return compile_schedule(self.graph, self.plan, only=self.graph.evaluated)
 
     @cached_property
+    def eval_graph(self) -> Graph:
+        return held_out_graph(self.graph, self.config)
+
+    def graph_of(self, step: int) -> Graph:
+        return self.eval_graph if step < 0 else self.graph
+
+    @cached_property
     def sample_costs(self) -> dict[str, SampleCost]:
         calls = self.graph.calls
         return {
@@ -64,11 +73,16 @@ class RunContext:
         assert self.inputs.eval_data
         return Rows(Path(self.inputs.eval_data))
 
+    @cached_property
+    def held_out(self) -> HeldOut:
+        batching = HeldOutBatching.of(self.config, self.graph)
+        return HeldOut(self.eval_rows, batching, mixes_groups=not self.eval_graph.trained)
+
     def batch_rows(self, step: int) -> Sequence[int]:
         """A batch's rows of its data. An evaluation's batches count down from -1."""
-        config, size = self.config, self.config.train.batch_size
+        config, size = self.config, self.config.rows_per_step
         if step < 0:
-            return range(len(self.eval_rows))[(-step - 1) * size :][:size]
+            return self.held_out.batches[-step - 1]
         return self.rows.for_step(size, config.seed, step, config.data.shuffle)
 
     def open_data(self) -> list[Rows]:

@@ -68,6 +68,8 @@ class SaveRecord:
 
     checkpoint_step: int = 0
     finished_step: int = 0
+    # A run of no steps has ended its evaluation.
+    evaluated: bool = False
     # 0 where the files under `export/` are not known to be replaceable.
     export_step: int = 0
     # Each file's `bytes` and `crc32`, by its path under `export/`.
@@ -89,6 +91,7 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.evaluations = path / "eval.jsonl"
         self.samples = path / "samples.jsonl"
+        self.eval_samples = path / "eval_samples.jsonl"
         self.trace = path / "trace.json"
         self.tensorboard = path / "tensorboard"
         self.checkpoints = path / "checkpoints"

@@ -12,6 +12,7 @@ from search.estimate.prediction import complete_plan
 from search.estimate.problem import Calibration, Problem
 from search.estimate.scoring import busy_workers
 from search.exact.pricing import exactly
+from search.plan.filtering import DROPPED_SHARE
 from search.plan.graph import Graph
 from search.plan.plan import Plan
 from search.plan.scorers import work_metric
@@ -39,7 +40,11 @@ def observed_lengths(problem: Problem, steps: Sequence[dict[str, Any]]) -> Calib
 
 def calibrate(problem: Problem, plan: Plan, steps: Sequence[dict[str, Any]]) -> Calibration:
     """Response lengths and each call's time factor, from lines of metrics.jsonl under `plan`."""
-    seen = replace(observed_lengths(problem, steps), skipped_shares=_skipped(problem.graph, steps))
+    seen = replace(
+        observed_lengths(problem, steps),
+        skipped_shares=_skipped(problem.graph, steps),
+        dropped_share=median([step.get(DROPPED_SHARE, 0.0) for step in steps] or [0.0]),
+    )
     problem = replace(problem, calibration=seen)
     if problem.graph.staleness.max_age:
         # A step with no stale token began the run anew, and its round caught up on all later ones.

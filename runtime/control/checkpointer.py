@@ -26,9 +26,9 @@ from runtime.checkpoint.overwrite_guard import highest_saved_step, no_checkpoint
 from runtime.checkpoint.start import START, start_step
 from runtime.control.background import FileThread
 from runtime.control.dispatch import Dispatcher, Requests, Task
-from runtime.control.journal import Journal
 from runtime.control.rollouts import Rollouts
 from runtime.folder import RunFolder
+from runtime.journal import Journal
 from runtime.transport.mpi import MASTER
 from runtime.transport.requests import Advance
 from search.plan.schedule import Lane
@@ -162,7 +162,8 @@ class Checkpointer:
 
     def _scores(self, metric: str, step: int) -> dict[int, float]:
         """The metric so far. The step that the run began with has no checkpoint to keep."""
-        evaluations = Journal(self._folder.evaluations, step, self._folder.superseded).records()
+        folder = self._folder
+        evaluations = Journal(folder.evaluations, range(step + 1), folder.superseded).records()
         first = start_step(self._config)
         return scores_of(metric, (line for line in evaluations if line["step"] > first))
 

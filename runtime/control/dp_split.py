@@ -13,10 +13,11 @@ class DpSplit:
     def __init__(
         self, places: np.ndarray, rows: np.ndarray, *, dp: int, minibatch_count: int
     ) -> None:
-        """`places` is [samples] of dp_rank * minibatch_count + minibatch; `rows` index the data."""
-        self.replicas = places // minibatch_count
-        self.samples = np.argsort(places, kind="stable")
-        bounds = np.append(0, np.bincount(places, minlength=dp * minibatch_count).cumsum())
+        """`places` is [samples] of dp_rank * minibatch_count + minibatch, or -1 for a sample that
+        the call does not get. `rows` index the data."""
+        self.replicas, given = places // minibatch_count, places >= 0
+        self.samples = np.argsort(places, kind="stable")[len(places) - given.sum() :]
+        bounds = np.append(0, np.bincount(places[given], minlength=dp * minibatch_count).cumsum())
         self._bounds = bounds[::minibatch_count]
         parts = _cut(self.samples, bounds)
         self._minibatches = [
@@ -32,7 +33,7 @@ class DpSplit:
     ) -> Iterator[dict[str, Any]]:
         """Each replica's fields of a `Request`. `holders` has a rank by sample, or by row."""
         held = {
-            writer: _cut(ranks[self.samples // (len(self.samples) // len(ranks))], self._bounds)
+            writer: _cut(ranks[self.samples // (len(self.replicas) // len(ranks))], self._bounds)
             for writer, ranks in holders.items()
         }
         own: dict[str, list[Any]] = {"minibatches": self._minibatches, "rows": self._rows}

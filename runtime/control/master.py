@@ -20,7 +20,6 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from functools import partial
-from math import ceil
 from typing import Any
 
 from runtime.checkpoint.manifest import remove
@@ -29,9 +28,10 @@ from runtime.context import RunContext
 from runtime.control.background import FileThread
 from runtime.control.checkpointer import MIN_EXPECTED_SECONDS, Checkpointer
 from runtime.control.dispatch import Dispatcher, Task
+from runtime.control.evaluation import Evaluation
 from runtime.control.recorder import Recorder
 from runtime.control.rollouts import Rollouts
-from runtime.control.step_state import Metrics, StepState
+from runtime.control.step_state import StepState
 from search.plan.schedule import STEPS_IN_FLIGHT, Action, Hazards, Lane, step_actions
 from search.plan.scorers import Scorers
 
@@ -50,7 +50,6 @@ class Master:
         self._hazards = Hazards()
         self._new_batch = partial(
             StepState,
-            run.graph,
             devices=config.cluster.devices,
             minibatches=config.train.minibatches,
             costs=run.sample_costs,
@@ -89,12 +88,13 @@ class Master:
             if self._step < config.train.steps and self._checkpointer.is_due(self._step):
                 yield from self._save(last=False)
         finished = self._step >= config.train.steps
-        if config.checkpoint.final or not finished:
+        exports = config.checkpoint.final and config.train.steps > 0
+        if exports or not finished:
             yield from self._save(last=True)
         while not self._dispatcher.idle:
             yield
         finished &= not self._evaluation_is_due()
-        if finished and config.checkpoint.final:
+        if finished and exports:
             yield from self._checkpointer.export(self._step)
         ending = "finished" if finished else "stopped"
         yield from self._files.finish(self._recorder.close, ending, self._step)
@@ -161,25 +161,26 @@ class Master:
 
     def _evaluate(self) -> Iterator[None]:
         """Runs the held-out data, a batch at a time. A stop leaves no partial result."""
-        run, data, size = self._run, self._run.eval_rows, self._run.config.train.batch_size
+        run, graph, data = self._run, self._run.eval_graph, self._run.eval_rows
+        yield from self._files.finish(lambda: run.held_out.groups)
         # Whatever the staleness, the newest weights sample whole answers.
-        limits, metrics = [run.config.generation.max_new_tokens], Metrics()
-        rollouts, hazards = Rollouts(run.graph, data, run.batch_rows, limits), Hazards()
-        for number in range(-1, -1 - ceil(len(data) / size), -1):
+        limits, evaluation = [run.config.eval_generation.max_new_tokens], Evaluation(run.held_out)
+        rollouts, hazards = Rollouts(graph, data, run.batch_rows, limits), Hazards()
+        for number, rows in enumerate(run.held_out.batches, 1):
             if self.stopping:
+                yield from self._files.finish(self._recorder.drop_partial_evaluation)
                 return
-            batch = self._new_batch(
-                data, run.batch_rows(number), rollouts, number, self._step, metrics
-            )
+            batch = self._new_batch(graph, data, rows, rollouts, -number, self._step)
             for action in run.eval_schedule:
                 self._submit(action, batch, hazards)
             while not batch.done:
                 yield
-            _, responses = batch.lengths()
-            metrics.means["response_length"] += (responses.sum(), len(responses))
-            batch.tally_answers()
-            rollouts.forget(number)
-        yield from self._files.finish(self._recorder.add_evaluation, self._step, metrics.values())
+            evaluation.add(rows, batch)
+            rollouts.forget(-number)
+        line = yield from self._files.finish(evaluation.values)
+        yield from self._files.finish(
+            self._recorder.add_evaluation, self._step, line, evaluation.groups
+        )
 
     def _keep_if_best(self) -> Iterator[None]:
         step = self._step
@@ -192,8 +193,8 @@ class Master:
         yield from self._checkpointer.save(self._step, self._state, self._rollouts, last=last)
 
     def _training_batch(self, step: int) -> StepState:
-        rows = self._run.batch_rows(step)
-        return self._new_batch(self._run.rows, rows, self._rollouts, step, step - 1, Metrics())
+        run, rows = self._run, self._run.batch_rows(step)
+        return self._new_batch(run.graph, run.rows, rows, self._rollouts, step, step - 1)
 
     def _pauses_after(self, step: int) -> bool:
         last = step == self._run.config.train.steps

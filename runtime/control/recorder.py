@@ -10,16 +10,17 @@ from conf.log import log
 from conf.schema import Config
 from runtime.checkpoint.start import start_step
 from runtime.control.drift import DRIFT_STEPS, drift_warning
-from runtime.control.journal import Journal
 from runtime.control.step_state import StepState
 from runtime.control.tensorboard_log import TensorBoardLog
 from runtime.control.trace import Trace
 from runtime.control.update_check import UpdateCheck
 from runtime.folder import Progress, RunFolder
+from runtime.journal import Journal
 from search.plan.graph import Graph
 from search.plan.plan import Prediction
 
 _PRINTED = ("reward", "kl", "loss", "accuracy", "grad_norm", "response_length")
+_PRINTED_GROUPS = 12
 _FLAT_STEPS_TO_WARN = 5
 # Rewriting a file after every short step would slow the master down.
 _PROGRESS_SECONDS, _TRACE_SECONDS = 1.0, 30.0
@@ -32,13 +33,15 @@ class Recorder:
         self, folder: RunFolder, config: Config, graph: Graph, predicted: Prediction, last_step: int
     ) -> None:
         self._folder, self._steps, self._predicted = folder, config.train.steps, predicted
+        # With nothing saved, an evaluation before the first step may be of another model.
+        kept = range(last_step + 1 if last_step > start_step(config) else 0)
         self._metrics, self._samples, self._evaluations = (
-            # With nothing saved, an evaluation before the first step may be of another model.
-            Journal(path, last_step if last_step > start_step(config) else -1, folder.superseded)
+            Journal(path, kept, folder.superseded)
             for path in (folder.metrics, folder.samples, folder.evaluations)
         )
         self._updates = UpdateCheck(graph.metric_prefixes, config, self._metrics.records())
         self.evaluated = self._evaluations.steps
+        self.drop_partial_evaluation()
         self._tensorboard = TensorBoardLog(folder.tensorboard, last_step)
         self._trace = Trace(folder.trace)
         self._progress_due = self._trace_due = 0.0
@@ -48,7 +51,7 @@ class Recorder:
         folder.save_progress(Progress(state="running", step=last_step))
 
     def add_step(self, batch: StepState, metrics: dict[str, Any]) -> None:
-        self._samples.add(batch.step, batch.logged_samples)
+        self._samples.add(batch.step, batch.logged_lines())
         self._metrics.add(batch.step, [metrics])
         self._tensorboard.add(batch.step, metrics)
         self._trace.add(batch)
@@ -68,12 +71,19 @@ class Recorder:
             self._trace_due = now + _TRACE_SECONDS
             self._trace.write()
 
-    def add_evaluation(self, step: int, metrics: dict[str, Any]) -> None:
-        for name in ("realloc_bytes", "no_spread_share"):
-            metrics.pop(name, None)
+    def add_evaluation(self, step: int, metrics: dict[str, Any], groups: list[str]) -> None:
         self._evaluations.add(step, [metrics])
         self._tensorboard.add(step, metrics, "eval/")
-        log.info(f"held-out after step {step}  {_brief(metrics)}")
+        passes = [name for name in metrics if name.startswith("pass@")]
+        shown = dict.fromkeys(passes[:1] + passes[-1:])
+        log.info(f"held-out after step {step}  {_brief(metrics, *shown)}")
+        for group in groups[:_PRINTED_GROUPS]:
+            own = {name: metrics.get(f"{group}/{name}") for name in (*_PRINTED, *shown)}
+            log.info(f"  {group}  {_brief(own, *shown)}")
+
+    def drop_partial_evaluation(self) -> None:
+        """The last rank writes answers batch by batch, and they count once eval.jsonl has them."""
+        Journal(self._folder.eval_samples, self.evaluated, self._folder.superseded)
 
     def sync(self) -> None:
         """Flushes the journals before a checkpoint, so that they lack none of its steps."""
@@ -84,7 +94,9 @@ class Recorder:
         self._trace.write()
         self._tensorboard.close()
         if state == "finished":
-            self._folder.note_saved(finished_step=step)
+            self._folder.note_saved(
+                finished_step=step * bool(self._steps), evaluated=not self._steps
+            )
         self._folder.save_progress(Progress(state=state, step=step))
 
     def measure(self, batch: StepState, seconds: float) -> dict[str, Any]:

@@ -69,7 +69,7 @@ class Rollouts:
         rollouts = {s: self.of(s, call.name) for s in limits}
         due = {s: found for s in limits if len(found := rollouts[s].unfinished(limits[s]))}
         begun = [s for s in due if rollouts[s].lengths.any()]
-        places = {s: np.full(len(rollouts[s].lengths), dp) for s in due}
+        places = {s: np.full(len(rollouts[s].lengths), -1) for s in due}
         for together in filter(None, [begun, *([s] for s in due if s not in begun)]):
             rows = [rollouts[s].batch_rows[due[s]] + s * len(rollouts[s].rows) for s in together]
             replicas = balance_answers(
@@ -82,10 +82,9 @@ class Rollouts:
                 places[s][due[s]], replicas = np.split(replicas, [len(due[s])])
         shares: list[list[dict[str, Any]]] = [[] for _ in range(dp)]
         for s in due:
-            # One replica more takes the samples that rest in this round.
-            split = DpSplit(places[s], rollouts[s].rows, dp=dp + 1, minibatch_count=1)
+            split = DpSplit(places[s], rollouts[s].rows, dp=dp, minibatch_count=1)
             holders = {call.name: rollouts[s].holders} if s in begun else {}
-            for own, fields in zip(shares, split.fields(holders), strict=False):
+            for own, fields in zip(shares, split.fields(holders), strict=True):
                 if fields["rows"]:
                     own.append({"step": s, "max_tokens": limits[s], **fields})
         return shares

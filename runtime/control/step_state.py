@@ -9,10 +9,12 @@ import numpy as np
 
 from runtime.control.dispatch import Requests, Task
 from runtime.control.dp_split import DpSplit
-from runtime.control.rollouts import Rollouts
+from runtime.control.rollouts import Rollout, Rollouts
+from runtime.control.selection import Selection
 from runtime.data.rows import Rows
 from runtime.transport.requests import Advance, Reply, Request
 from search.plan.batching import divide
+from search.plan.filtering import DROPPED_SHARE
 from search.plan.graph import RESPONSE, Call, Graph, Kind
 from search.plan.placement import Layout
 from search.plan.sample_cost import SampleCost
@@ -27,6 +29,11 @@ class Metrics:
     def __init__(self) -> None:
         self.means: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
         self.totals: Counter[str] = Counter()
+
+    def add(self, other: "Metrics") -> None:
+        for name, parts in other.means.items():
+            self.means[name] += parts
+        self.totals.update(other.totals)
 
     def values(self) -> dict[str, Any]:
         means = {name: float(a / b) if b else None for name, (a, b) in self.means.items()}
@@ -47,7 +54,6 @@ class StepState:
         rollouts: Rollouts,
         step: int,
         steps_done: int,
-        metrics: Metrics,
         *,
         devices: int,
         minibatches: int,
@@ -59,16 +65,17 @@ class StepState:
         self._minibatches = minibatches if step > 0 else 1
         self._scorers, self._costs = scorers, costs
         self.tasks: dict[Task, Action] = {}
-        self.metrics = metrics
-        self.logged_samples: list[dict[str, Any]] = []
+        self.metrics = Metrics()
+        # In an evaluation: by metric, each sample's reward and its parts.
+        self.scores: dict[str, list[float]] = {}
+        self._logged_samples: list[dict[str, Any]] = []
         self.peak_bytes = [0] * devices
         # The algorithm's state after this batch's function calls.
         self.state: dict[str, Any] = {}
         # By sample: for each model call the rank with its keys, and for a key of tokens the length.
         self._holders: dict[str, np.ndarray] = {}
         self._lengths: dict[str, np.ndarray] = {}
-        running = (c for c in graph.calls.values() if step > 0 or c.name in graph.evaluated)
-        self._generating = [call for call in running if call.kind is Kind.GENERATE]
+        self._generating = [call for call in graph.calls.values() if call.kind is Kind.GENERATE]
         for call in self._generating:
             # The rounds fill these arrays in place, before any other call reads them.
             rollout = rollouts.of(step, call.name)
@@ -78,6 +85,7 @@ class StepState:
             )
         # By train call, whether it skips each sample.
         self._skipped: dict[str, np.ndarray] = {}
+        self._selection: Selection | None = None
         # Calls on the same tokens with the same dp share one split.
         self._splits: dict[tuple[Any, ...], DpSplit] = {}
 
@@ -107,7 +115,7 @@ class StepState:
             step=self.step,
             finished_step=finished_step,
             steps_done=self._steps_done,
-            state=state if call.kind is Kind.FUNCTION else {},
+            state=state if call.uses_state else {},
         )
         if action.verb is not Verb.CALL or not call.takes_samples:
             return [(action.devices, vars(common))]
@@ -141,7 +149,10 @@ class StepState:
             for name, total in reply.totals.items():
                 self.metrics.totals[prefix + name] += total
             self.peak_bytes[rank] = max(self.peak_bytes[rank], reply.peak_bytes)
-            self.logged_samples = self.logged_samples or reply.logged_samples
+            self._logged_samples = self._logged_samples or reply.logged_samples
+            self.scores |= reply.scores
+            if reply.kept_rows:
+                self._note_selection(call, reply)
             self._rollouts.end_round(self.step, rank, map(Advance._make, reply.advances))
             for name, samples in reply.skipped.items():
                 self._note_skipped(self._graph.calls[name], samples)
@@ -151,11 +162,27 @@ class StepState:
     def tally_answers(self) -> None:
         """Adds the metrics of the batch's answers, in whichever rounds they were sampled."""
         if self._generating:
-            call = min(self._generating, key=lambda call: call.response != RESPONSE)
-            rollout, means = self._rollouts.of(self.step, call.name), self.metrics.means
-            means["cut_off_share"] += ((~rollout.ended).sum(), len(rollout.ended))
+            rollout, means = self._main_rollout, self.metrics.means
+            means["cut_off_share"] += (self.cut_off.sum(), len(rollout.ended))
             if self.step > 0:
                 means["staleness"] += (rollout.age, rollout.lengths.sum())
+        for name, skipped in self._skipped.items():
+            call = self._graph.calls[name]
+            lengths = self._response_lengths(call.response) * self._given(call)
+            metric = self._graph.metric_prefixes[call.model or ""] + SKIPPED_SHARE
+            self.metrics.means[metric] += (lengths[skipped].sum(), lengths.sum())
+
+    @property
+    def cut_off(self) -> np.ndarray:
+        """Whether the length limit ended each answer, [samples]."""
+        if not self._generating:
+            return np.zeros(len(self.lengths()[1]), bool)
+        return ~self._main_rollout.ended
+
+    @property
+    def _main_rollout(self) -> Rollout:
+        call = min(self._generating, key=lambda call: call.response != RESPONSE)
+        return self._rollouts.of(self.step, call.name)
 
     def lengths(self) -> tuple[np.ndarray, np.ndarray]:
         """The tokens of each sample's prompt, and of its response: two arrays of [samples]."""
@@ -176,46 +203,67 @@ class StepState:
             self._holders[call.name] = np.array(keepers)[split.replicas]
         reported = chain.from_iterable(task.completions[rank].reply["lengths"] for rank in keepers)
         if found := list(reported):
-            lengths = np.empty(len(split.samples), np.int64)
+            lengths = np.zeros(len(split.replicas), np.int64)
             lengths[split.samples] = found
             self._lengths |= {key: lengths for key, made in call.writes.items() if made == "tokens"}
 
     def _note_skipped(self, call: Call, samples: list[int]) -> None:
-        lengths = self._response_lengths(call.response)
-        skipped = self._skipped[call.name] = np.zeros(len(lengths), bool)
-        skipped[samples] = True
-        name = self._graph.metric_prefixes[call.model or ""] + SKIPPED_SHARE
-        self.metrics.means[name] += (lengths[skipped].sum(), lengths.sum())
+        self._skipped[call.name] = np.zeros(len(self._rows) * call.samples_per_row, bool)
+        self._skipped[call.name][samples] = True
+
+    def _note_selection(self, call: Call, reply: Reply) -> None:
+        shape = (len(self._rows), call.samples_per_row)
+        self._selection = Selection(reply.kept_rows, reply.dropped, shape)
+        self.metrics.means[DROPPED_SHARE] += self._selection.dropped_share
+
+    def logged_lines(self) -> list[dict[str, Any]]:
+        """The lines for samples.jsonl. After a filter, each says whether it was `dropped`."""
+        trains = (self._graph.calls[name] for name in self._graph.trained.values())
+        call = next((each for each in trains if each.response == RESPONSE), None)
+        if not (self._selection and call):
+            return self._logged_samples
+        given = zip(self._logged_samples, self._given(call).tolist(), strict=False)
+        return [{"dropped": not kept} | line for line, kept in given]
+
+    def _given(self, call: Call) -> np.ndarray:
+        """Whether the call gets each sample, [samples]."""
+        if call.filtered_by and self._selection:
+            return self._selection.samples(call, whole_rows=self._graph.keeps_rows_whole(call))
+        return np.ones(len(self._rows) * call.samples_per_row, bool)
 
     def _split(self, call: Call, dp: int) -> DpSplit:
         """Balances the call's samples over its replicas by their cost."""
-        each, parts = call.samples_per_row, self._minibatches if call.kind is Kind.TRAIN else 1
-        whole, cost = self._graph.keeps_rows_whole(call), self._costs.get(call.name)
-        skipped = self._skipped.get(call.name)
-        key = (
-            call.response,
-            call.uses_prompt,
-            whole,
-            parts,
-            dp,
-            cost,
-            skipped is None or call.name,
-        )
+        parts = self._minibatches if call.kind is Kind.TRAIN else 1
+        tokens = (call.response, call.uses_prompt, self._graph.keeps_rows_whole(call))
+        chosen = (call.filtered_by, call.drops_samples, call.name in self._skipped and call.name)
+        key = (*tokens, *chosen, parts, dp, self._costs.get(call.name))
         if key not in self._splits:
-            responses = self._response_lengths(call.response)
-            prompts = self._data.prompt_lengths[self._rows] * call.uses_prompt
-            if skipped is not None:
-                responses, prompts = (
-                    responses * ~skipped,
-                    prompts * ~skipped.reshape(-1, each).all(1),
-                )
-            places = divide(
-                prompts, responses, each, whole_rows=whole, minibatch_count=parts, dp=dp, cost=cost
-            )
-            if skipped is not None:  # They weigh nothing, and would all fall to one replica.
-                places[skipped] = np.arange(skipped.sum()) % dp * parts + places[skipped] % parts
+            places = self._places(call, dp, parts)
             self._splits[key] = DpSplit(places, self._rows, dp=dp, minibatch_count=parts)
         return self._splits[key]
+
+    def _places(self, call: Call, dp: int, parts: int) -> np.ndarray:
+        """`DpSplit`'s places. Minibatches are cut from the rows that the filter kept."""
+        each, given = call.samples_per_row, self._given(call)
+        filtered = self._selection if call.filtered_by else None
+        rows = filtered.rows if filtered else np.arange(len(self._rows))
+        samples = (rows[:, None] * each + np.arange(each)).ravel()
+        idle = (self._skipped.get(call.name, False) | ~given)[samples]
+        prompts = self._data.prompt_lengths[self._rows[rows]] * call.uses_prompt
+        divided = divide(
+            prompts * ~idle.reshape(-1, each).all(1),
+            self._response_lengths(call.response)[samples] * ~idle,
+            each,
+            whole_rows=self._graph.keeps_rows_whole(call),
+            minibatch_count=parts,
+            dp=dp,
+            cost=self._costs.get(call.name),
+        )
+        # Skipped samples weigh nothing, and would all fall to one replica.
+        divided[idle] = np.arange(idle.sum()) % dp * parts + divided[idle] % parts
+        places = np.full(len(given), -1)
+        places[samples] = np.where(given[samples], divided, -1)
+        return places
 
     def _response_lengths(self, key: str) -> np.ndarray:
         if key in self._graph.data_keys:

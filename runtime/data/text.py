@@ -24,6 +24,12 @@ class Text:
             return prompt
         return self._decode(self.rows.prompt(row).tolist(), skip_special_tokens=False)
 
+    def question(self, row: int) -> str:
+        """The user's last message, or else the whole prompt."""
+        prompt = self.rows.record(row).prompt
+        asked = [] if isinstance(prompt, str) else [m for m in prompt if m["role"] == "user"]
+        return str(asked[-1]["content"]) if asked else self.prompt(row)
+
     def completion(self, ids: Iterable[int]) -> str:
         """An answer as text, without the end token and other special tokens."""
         tokens = [int(each) for each in ids]

@@ -27,12 +27,17 @@ class RewardTotals:
         self._shown = 0
 
     def add_up(
-        self, results: Iterable[Scored], count: int, extras: Sequence[dict[str, Any]] = ()
+        self,
+        results: Iterable[Scored],
+        count: int,
+        extras: Sequence[dict[str, Any]] = (),
+        by_function: dict[str, np.ndarray] | None = None,
     ) -> tuple[np.ndarray, RewardMetrics]:
         """The weighted sum for each of `count` samples, or NaN where it is invalid.
 
         Results are read by function and then by sample, wherever and whenever they were computed.
-        What the functions logged with `log_extra` goes into `extras`, a dict for each sample."""
+        What the functions logged with `log_extra` goes into `extras`, a dict for each sample, and
+        each one's own scores into `by_function`."""
         scores = np.full((len(self._names), count), np.nan)
         failed = np.zeros(count, bool)
         metrics: RewardMetrics = {}
@@ -53,6 +58,8 @@ class RewardTotals:
             for column, values in result.extras.items():
                 for extra, logged in zip(own, values, strict=False):
                     extra[column] = logged
+        if by_function is not None:
+            by_function |= zip(self._names, scores, strict=True)
         total = np.where(failed, np.nan, self._weighted_sum(scores))
         valid = np.abs(total) <= np.finfo(np.float32).max
         metrics["reward_invalid_share"] = (float((~valid).sum()), count)

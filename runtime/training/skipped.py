@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,20 +10,21 @@ from runtime.algorithms.batch import Output
 from runtime.errors import algorithm_backward
 from runtime.loss_head import LossHead
 from runtime.samples import Column
-from search.plan.graph import Call
+from search.plan.graph import Call, Graph
 
 
-def zero_advantages(call: Call, rows: int, columns: Mapping[str, Column]) -> list[int]:
+def zero_advantages(
+    graph: Graph, call: Call, rows: int, columns: Mapping[str, Column]
+) -> list[int]:
     """The samples that `call` skips. A key has a number for each row, sample or token."""
-    samples = np.arange(rows * call.samples_per_row)
-    by_key = [columns[key] for key in call.skips_by]
-    own = ([each[n] for n in (samples * len(each) // len(samples)).tolist()] for each in by_key)
-    # NaN equals nothing, so an invalid reward is left to the loss.
-    return [
-        n
-        for n, (values, *baseline) in enumerate(zip(*own, strict=True))
-        if (values == (baseline[0] if baseline else 0)).all()
-    ]
+    shares = {key: call.samples_per_row // graph.samples_per_row(key) for key in call.skips_by}
+    skipped = []
+    for n in range(rows * call.samples_per_row):
+        values, *baseline = (columns[key].get(n // each) for key, each in shares.items())
+        # A filter leaves gaps. NaN equals nothing, so an invalid reward is left to the loss.
+        if values is not None and (values == (baseline[0] if baseline else 0)).all():
+            skipped.append(n)
+    return skipped
 
 
 def skipped_loss(loss_head: LossHead, samples: Sequence[int]) -> Tensor:

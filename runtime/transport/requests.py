@@ -67,6 +67,11 @@ class Reply:
     lengths: list[int] = field(default_factory=list)
     # If it wrote the last key that tells it: by train call, the samples that it skips.
     skipped: dict[str, list[int]] = field(default_factory=dict)
+    # If it is a filter: the batch's rows that go on, and those of their samples that do not.
+    kept_rows: list[int] = field(default_factory=list)
+    dropped: list[int] = field(default_factory=list)
+    # If it adds up held-out rewards: by metric, each sample's reward and its parts.
+    scores: dict[str, list[float]] = field(default_factory=dict)
     # Means as a sum and a count; totals are only added up.
     means: dict[str, tuple[float, float]] = field(default_factory=dict)
     totals: dict[str, int] = field(default_factory=dict)

@@ -33,7 +33,7 @@ class GenerateCalls:
     placements: Mapping[str, Placement]
     seed: int
     sampling: SamplingParams
-    eval_temperature: float | None
+    eval_sampling: SamplingParams
     # For benchmarks: the lengths among which each answer's seed picks. Empty leaves them free.
     forced_lengths: Sequence[int]
     stop: Sequence[str] = ()
@@ -117,13 +117,11 @@ class GenerateCalls:
         return sequences
 
     def _sampling(self, call: Call, request: Request, vocab: int) -> SamplingParams:
-        temperature, top_k = self.sampling.temperature, self.sampling.top_k
-        if request.evaluating and self.eval_temperature is not None:
-            temperature = self.eval_temperature
+        sampling = self.eval_sampling if request.evaluating else self.sampling
         return replace(
-            self.sampling,
-            temperature=0.0 if call.greedy else temperature,
-            top_k=top_k if top_k < vocab else 0,
+            sampling,
+            temperature=0.0 if call.greedy else sampling.temperature,
+            top_k=sampling.top_k if sampling.top_k < vocab else 0,
         )
 
 

@@ -3,25 +3,26 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cache
+from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 
 from conf.errors import InputError
 from runtime.algorithms.loading import load_function
-from runtime.data.text import Text
+from runtime.journal import append_lines, sync_file
 from runtime.rewards.retokenize import Retokenizer
 from runtime.samples import Results, Samples
 from runtime.transport.requests import Reply
 from runtime.worker.batch_loader import BatchLoader
+from runtime.worker.filters import OUTPUTS, choose, has_spread, read_outputs
+from runtime.worker.sample_log import LOGGED_SAMPLES, FunctionResults, sample_lines
 from runtime.worker.sample_store import Columns
 from search.plan.graph import RESPONSE, Kind
 
-LOGGED_SAMPLES = 64
-# By batch, the columns that reward functions logged for samples.jsonl.
-Extras = dict[int, list[dict[str, object]]]
-_text = cache(Text)
+# The score call fills it, and the reward call empties it.
+ResultsByBatch = dict[int, FunctionResults]
 
 
 @dataclass(kw_only=True)
@@ -35,11 +36,16 @@ class HostCalls:
     retokenizers: Mapping[str, Retokenizer]
     # By the key of its score: a reward model's name in metrics and samples, and its weight.
     reward_models: Mapping[str, tuple[str, float]]
-    extras: Extras
+    # The rows that a filter keeps.
+    kept_rows: int
+    # Where held-out answers go, if they are saved. They are too many to pass through the master.
+    eval_samples: Path | None
+    function_results: ResultsByBatch
 
     def perform(self, loader: BatchLoader) -> tuple[Columns, Reply]:
         handlers = {
             Kind.FUNCTION: self._function,
+            Kind.FILTER: self._filter,
             Kind.RETOKENIZE: self._retokenize,
             Kind.REWARD: self._reward,
         }
@@ -47,16 +53,32 @@ class HostCalls:
         return handlers[loader.call.kind](loader, samples, reply), reply
 
     def _function(self, loader: BatchLoader, samples: Samples, reply: Reply) -> Columns:
-        call, results = loader.call, Results(loader.call)
+        return _collect(loader, samples, reply, self._call_function(loader, samples, reply))
+
+    def _filter(self, loader: BatchLoader, samples: Samples, reply: Reply) -> Columns:
+        call, rows = loader.call, len(loader.request.rows)
+        if call.fn:
+            returned = self._call_function(loader, samples, reply)
+            priority, keep = read_outputs(call, returned, rows)
+            metrics = {name: value for name, value in returned.items() if name not in OUTPUTS}
+            _collect(loader, samples, reply, metrics)
+        else:
+            rewards = np.concatenate(list(samples.columns[call.reads[0]].values()))
+            priority = has_spread(rewards.reshape(rows, -1))[:, None]
+            keep = np.ones((rows, call.samples_per_row), bool)
+            flat = max(0, self.kept_rows - int(priority.sum()))
+            reply.means["kept_no_spread_share"] = (flat, self.kept_rows)
+        reply.kept_rows, reply.dropped = choose(priority, keep, self.kept_rows)
+        return {}
+
+    def _call_function(self, loader: BatchLoader, samples: Samples, reply: Reply) -> Any:
         batch = replace(samples.batch(loader.sample_ids), state=loader.request.state)
-        returned = load_function(self.module, call.fn or "")(batch)
-        results.add(loader.sample_ids, samples.lengths(loader.sample_ids), returned)
+        returned = load_function(self.module, loader.call.fn or "")(batch)
         try:
             reply.state = json.loads(json.dumps(batch.state))
         except (TypeError, ValueError) as error:
             raise InputError(f"batch.state must be plain data. {error}.") from None
-        reply.means = results.metrics()
-        return results.columns()
+        return returned
 
     def _retokenize(self, loader: BatchLoader, samples: Samples, reply: Reply) -> Columns:
         retokenizer = self.retokenizers[loader.call.name]
@@ -82,14 +104,35 @@ class HostCalls:
         if main and not call.only_watches:
             reply.means["no_spread_share"] = _zero_std_groups(reward, call.samples_per_row)
         if main:
-            extras = self.extras.pop(loader.request.step, [])
-            if not loader.request.evaluating:
-                reply.logged_samples = _logged_samples(loader, _responses(samples), reward)
-                for line, extra in zip(reply.logged_samples, extras, strict=False):
-                    # A logged column never replaces one of the file's own.
-                    taken = {*line, "step", "format"}
-                    line |= {f"extra/{n}" if n in taken else n: v for n, v in extra.items()}
+            self._log(loader, samples, reward, reply)
         return {key: dict(enumerate(reward[:, None]))}
+
+    def _log(self, loader: BatchLoader, samples: Samples, reward: np.ndarray, reply: Reply) -> None:
+        request, rows = loader.request, loader.data_rows()
+        found = self.function_results.pop(request.step, FunctionResults())
+        of_models = {
+            name: np.concatenate(list(samples.columns[part].values()))
+            for part, (name, _) in self.reward_models.items()
+            if part in loader.call.reads
+        }
+        scores = of_models | found.scores
+        parts = _responses(samples), reward, scores, found.extras
+        if not request.evaluating:
+            reply.logged_samples = sample_lines(loader.folder, rows[:LOGGED_SAMPLES], *parts)
+            return
+        named = {"reward": reward} | {f"reward/{name}": each for name, each in scores.items()}
+        reply.scores = {name: each.tolist() for name, each in named.items() if scores}
+        if self.eval_samples:
+            lines = sample_lines(loader.folder, rows, *parts)
+            append_lines(self.eval_samples, request.steps_done, lines)
+            sync_file(self.eval_samples)
+
+
+def _collect(loader: BatchLoader, samples: Samples, reply: Reply, returned: Any) -> Columns:
+    results = Results(loader.call)
+    results.add(loader.sample_ids, samples.lengths(loader.sample_ids), returned)
+    reply.means = results.metrics()
+    return results.columns()
 
 
 def _responses(samples: Samples) -> list[np.ndarray]:
@@ -104,17 +147,4 @@ def _finite_mean(scores: np.ndarray) -> tuple[float, float]:
 def _zero_std_groups(reward: np.ndarray, per_row: int) -> tuple[float, float]:
     """How many groups have equal rewards, of how many. With one sample a row, the step is one."""
     groups = reward.reshape(-1, per_row if per_row > 1 else len(reward))
-    varied = np.fmax.reduce(groups, 1) > np.fmin.reduce(groups, 1)
-    return (int((~varied).sum()), len(groups)) if groups.shape[1] > 1 else (0, 0)
-
-
-def _logged_samples(
-    loader: BatchLoader, responses: list[np.ndarray], reward: np.ndarray
-) -> list[dict[str, object]]:
-    text = _text(loader.folder)
-    return [
-        {"prompt": text.prompt(row), "completion": text.completion(tokens), "reward": float(score)}
-        for row, tokens, score in zip(
-            loader.data_rows()[:LOGGED_SAMPLES], responses, reward, strict=False
-        )
-    ]
+    return (int((~has_spread(groups)).sum()), len(groups)) if groups.shape[1] > 1 else (0, 0)

@@ -21,7 +21,8 @@ from runtime.rewards.trainer_state import trainer_state
 from runtime.transport.mpi import Message, Transport
 from runtime.transport.requests import Reply, Request
 from runtime.worker.batch_loader import BatchLoader
-from runtime.worker.host_calls import LOGGED_SAMPLES, Extras
+from runtime.worker.host_calls import ResultsByBatch
+from runtime.worker.sample_log import LOGGED_SAMPLES, FunctionResults
 from runtime.worker.sample_store import Columns
 from search.plan.graph import RESPONSE, Call, Kind
 from search.plan.scorers import Scorers, work_metric
@@ -81,10 +82,10 @@ def answer_sender(
 class ScoreCalls:
     """A scorer's side of it. Its rewards lane calls `perform`, and its main thread `receive`."""
 
-    def __init__(self, run: RunContext, transport: Transport, extras: Extras) -> None:
-        """`extras` gets the columns that the functions log."""
+    def __init__(self, run: RunContext, transport: Transport, by_batch: ResultsByBatch) -> None:
+        """`by_batch` gets each function's scores, and the columns that they log."""
         config = run.config
-        self._run, self._transport, self._extras = run, transport, extras
+        self._run, self._transport, self._by_batch = run, transport, by_batch
         self._scorers = Scorers.of(config)
         self._pool = RewardPool(config.reward, config.seed)
         self._totals = RewardTotals(config.reward, has_reward_model=bool(run.graph.reward_model))
@@ -136,10 +137,11 @@ class ScoreCalls:
         self, call: Call, batch: BatchId, results: list[Scored], seconds: float
     ) -> tuple[Columns, Reply]:
         count, reply = len(self._run.batch_rows(batch.step)) * call.samples_per_row, Reply()
-        extras: list[dict[str, object]] = [{} for _ in range(min(count, LOGGED_SAMPLES))]
-        scores, means = self._totals.add_up(results, count, extras)
+        logged = min(count, LOGGED_SAMPLES) if batch.trains else count
+        found = FunctionResults(extras=[{} for _ in range(logged)])
+        scores, means = self._totals.add_up(results, count, found.extras, found.scores)
         if call.response == RESPONSE:
-            self._extras[batch.step] = extras
+            self._by_batch[batch.step] = found
             reply.means = {name: (float(a), float(b)) for name, (a, b) in means.items()}
         if batch.trains:
             reply.means[work_metric(call.name)] = (seconds, 1)
@@ -147,7 +149,7 @@ class ScoreCalls:
 
     def _calls(self, name: str, batch: BatchId) -> BatchCalls:
         if (name, batch) not in self._begun:
-            run, each = self._run, self._run.graph.calls[name].samples_per_row
+            run, each = self._run, self._run.graph_of(batch.step).calls[name].samples_per_row
             rows = np.repeat(run.batch_rows(batch.step), each)
             self._begun[name, batch] = BatchCalls(
                 self._pool,

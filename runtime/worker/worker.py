@@ -7,6 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from conf.errors import InputError
+from conf.sections import Generation
 from conf.site import cache_folder
 from runtime.algorithms.loading import load_module
 from runtime.checkpoint.export import Export
@@ -25,7 +26,7 @@ from runtime.transport.requests import Reply, Request
 from runtime.worker.batch_loader import BatchLoader
 from runtime.worker.checkpoint_io import CheckpointIO
 from runtime.worker.generate_calls import GenerateCalls
-from runtime.worker.host_calls import Extras, HostCalls
+from runtime.worker.host_calls import HostCalls, ResultsByBatch
 from runtime.worker.model_calls import ModelCalls
 from runtime.worker.model_registry import ModelRegistry
 from runtime.worker.rollout_store import RolloutStore
@@ -46,10 +47,12 @@ class Worker:
     ) -> None:
         self._run, self._store, self._device, self._rank = run, store, network.device, network.rank
         module = load_module(run.config.algorithm["module"])
-        extras: Extras = {}
-        self._host_calls = _host_calls(run, module, extras) if self._rank == run.host_rank else None
+        results: ResultsByBatch = {}
+        self._host_calls = (
+            _host_calls(run, module, results) if self._rank == run.host_rank else None
+        )
         scores = run.graph.has(Kind.REWARD_FUNCTIONS) and self._rank in Scorers.of(run.config).ranks
-        self._score_calls = ScoreCalls(run, transport, extras) if scores else None
+        self._score_calls = ScoreCalls(run, transport, results) if scores else None
         self._models = ModelRegistry(
             run.graph,
             run.plan,
@@ -118,7 +121,7 @@ class Worker:
         return reply
 
     def _call(self, action: Action, request: Request) -> Reply:
-        call = self._run.graph.calls[action.call]
+        call = self._run.graph_of(request.step).calls[action.call]
         if call.kind is Kind.REWARD_FUNCTIONS:
             assert self._score_calls
             columns, reply = self._score_calls.perform(self._loader(request, call))
@@ -143,9 +146,9 @@ class Worker:
         return reply
 
     def _skipped(self, step: int, written: Columns) -> dict[str, list[int]]:
-        held, rows = self._store.own(step), self._run.config.train.batch_size
+        held, rows = self._store.own(step), self._run.config.rows_per_step
         return {
-            name: zero_advantages(call, rows, held)
+            name: zero_advantages(self._run.graph, call, rows, held)
             for name, call in self._run.graph.calls.items()
             if written.keys() & call.skips_by and all(key in held for key in call.skips_by)
         }
@@ -153,7 +156,9 @@ class Worker:
     def _loader(self, request: Request, call: Call) -> BatchLoader:
         run = self._run
         data = run.eval_rows if request.evaluating else run.rows
-        return BatchLoader(request, call, run.graph, data, self._store, run.options)
+        return BatchLoader(
+            request, call, run.graph_of(request.step), data, self._store, run.options
+        )
 
     def _move(self, action: Action) -> Reply:
         """An action that only moves weights."""
@@ -182,13 +187,11 @@ def _temperature(run: RunContext) -> float:
 
 
 def _generate_calls(run: RunContext, rollouts: RolloutStore) -> GenerateCalls:
-    config, generation, workload = run.config, run.config.generation, run.config.workload
+    config, workload = run.config, run.config.workload
     forced = workload.force_lengths and workload.response_tokens
-    return GenerateCalls(
-        rollouts=rollouts,
-        placements=run.plan.calls,
-        seed=config.seed,
-        sampling=SamplingParams(
+
+    def sampling(generation: Generation) -> SamplingParams:
+        return SamplingParams(
             max_new_tokens=generation.max_new_tokens,
             min_new_tokens=generation.min_new_tokens,
             temperature=generation.temperature,
@@ -196,10 +199,16 @@ def _generate_calls(run: RunContext, rollouts: RolloutStore) -> GenerateCalls:
             top_k=generation.top_k,
             top_p=generation.top_p,
             end_tokens=() if forced else tuple(run.inputs.end_tokens),
-        ),
-        eval_temperature=config.eval.temperature,
+        )
+
+    return GenerateCalls(
+        rollouts=rollouts,
+        placements=run.plan.calls,
+        seed=config.seed,
+        sampling=sampling(config.generation),
+        eval_sampling=sampling(config.eval_generation),
         forced_lengths=lognormal_lengths(forced, workload.response_spread) if forced else (),
-        stop=() if forced else generation.stop,
+        stop=() if forced else config.generation.stop,
     )
 
 
@@ -225,7 +234,7 @@ def _model_calls(
     )
 
 
-def _host_calls(run: RunContext, module: ModuleType, extras: Extras) -> HostCalls:
+def _host_calls(run: RunContext, module: ModuleType, results: ResultsByBatch) -> HostCalls:
     config, graph, cache = run.config, run.graph, cache_folder(run.config.cache_dir)
     return HostCalls(
         rank=run.host_rank,
@@ -238,7 +247,9 @@ def _host_calls(run: RunContext, module: ModuleType, extras: Extras) -> HostCall
             key: (f"models.{model}", reward_weights(config)[model])
             for key, model in graph.reward_models.items()
         },
-        extras=extras,
+        kept_rows=config.train.batch_size,
+        eval_samples=run.folder.eval_samples if config.eval.save_answers else None,
+        function_results=results,
     )
 
 

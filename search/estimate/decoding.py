@@ -150,7 +150,7 @@ def _attention_bytes(stages: StageCosts, own: SampleStats, batch: np.ndarray) ->
 
 def _sampling_bytes(stages: StageCosts) -> float:
     """For each sequence, beyond plain sampling."""
-    sampling, samples = stages.problem.config.generation, not stages.call.greedy
+    sampling, samples = stages.problem.config.largest_sampler, not stages.call.greedy
     top_k, top_p = samples and bool(sampling.top_k), samples and sampling.top_p < 1
     logit = const.LOGIT_COPY_BYTES * bool(sampling.min_new_tokens)
     if not stages.profile.is_fused("sample"):

@@ -8,6 +8,7 @@ import numpy as np
 from search.costs import constants as const
 from search.costs.shard_sizes import parameters
 from search.estimate.estimator import Estimate, Estimator
+from search.estimate.evaluation import evaluation_seconds
 from search.estimate.problem import GB
 from search.estimate.resident_memory import span
 from search.plan.graph import Call, Kind
@@ -93,6 +94,8 @@ def _predict(estimator: Estimator, estimate: Estimate) -> Prediction:
         # The first round does at most one round's work for each step whose answers it begins.
         catch_up_seconds=estimator.graph.staleness.max_age * float(sum(rounds)),
         response_tokens=estimator.problem.generated.mean if rounds else 0.0,
+        eval_seconds=evaluation_seconds(estimator, estimate),
+        eval_every_steps=estimator.problem.config.eval.every_steps,
     )
 
 

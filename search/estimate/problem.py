@@ -69,6 +69,8 @@ class Calibration:
     sample_seconds: dict[str, float] = field(default_factory=dict)
     # By train call, the share of tokens that it skipped.
     skipped_shares: dict[str, float] = field(default_factory=dict)
+    # The share of the drawn samples that the filter dropped.
+    dropped_share: float = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -155,11 +157,18 @@ class Problem:
         return self._samples[call.name]
 
     def worked_share(self, call: Call) -> float:
-        """The share of its time that a call needs when it skips samples. Memory is for all."""
-        skipped = self.config.workload.skipped_share
+        """The share of its time that a call needs when it lacks samples. Memory is for all."""
+        skipped, dropped = self.config.workload.skipped_share, self.config.workload.dropped_share
         if skipped is None:
             skipped = self.calibration.skipped_shares.get(call.name, 0.0)
-        return max(1 - skipped, _LEAST_WORKED) if call.skips_by else 1.0
+        if dropped is None:
+            dropped = self.calibration.dropped_share
+        kept = min(1.0, (1 - dropped) * self.config.rows_per_step / self.config.train.batch_size)
+        share = (1 - skipped if call.skips_by else 1.0) * (kept if call.drops_samples else 1.0)
+        return max(share, _LEAST_WORKED)
+
+    def rows(self, call: Call) -> int:
+        return self.config.train.batch_size if call.filtered_by else self.config.rows_per_step
 
     def minibatches(self, call: Call) -> int:
         return self.config.train.minibatches if call.kind is Kind.TRAIN else 1
@@ -167,7 +176,8 @@ class Problem:
     def known_lengths(self, call: Call) -> tuple[np.ndarray | None, np.ndarray | None]:
         """Prompts as [steps, rows] and responses as [steps, samples], where the data fixes them."""
         prompts = responses = None
-        if self.data is not None and (rows := self._rows_by_step) is not None:
+        rows = self._rows_by_step if self.rows(call) == self.config.rows_per_step else None
+        if self.data is not None and rows is not None:
             if not self.config.workload.prompt_tokens:
                 copies = 1 if call.uses_prompt else call.samples_per_row
                 prompts = self.data.prompt_lengths[rows].repeat(copies, axis=1)
@@ -186,7 +196,7 @@ class Problem:
         return self._costs[call.model, tp]
 
     def _samples_of(self, call: Call) -> SampleStats:
-        rows, per_row = self.config.train.batch_size, call.samples_per_row
+        rows, per_row = self.rows(call), call.samples_per_row
         samples = SampleStats(
             count=rows * per_row,
             per_row=per_row if call.uses_prompt else 1,
@@ -205,6 +215,8 @@ class Problem:
 
     def _lengths_of(self, data: DataLengths, part: Callable[[DataLengths], np.ndarray]) -> Lengths:
         """Those of the rows that the run trains on, within bounds that held-out rows keep too."""
+        if isinstance(data, WithHeldOut) and not self.config.train.steps:
+            return Lengths.of(part(data.held_out))
         taken = part(data) if self._rows_by_step is None else part(data)[self._rows_by_step]
         others = part(data.held_out) if isinstance(data, WithHeldOut) else taken
         shortest, longest = min(taken.min(), others.min()), max(taken.max(), others.max())
@@ -217,10 +229,12 @@ class Problem:
         """Unknown with held-out data, whose batches go through the same calls."""
         config, train = self.config, self.config.train
         per_row = max(call.samples_per_row for call in self.graph.calls.values())
-        samples = train.steps * train.batch_size * per_row
+        samples = train.steps * config.rows_per_step * per_row
         if self.data is None or config.eval.path or samples > _MAX_SAMPLES_FOLLOWED:
             return None
-        return self.data.by_step(train.steps, train.batch_size, config.seed, config.data.shuffle)
+        return self.data.by_step(
+            train.steps, config.rows_per_step, config.seed, config.data.shuffle
+        )
 
     def _is_stored(self, call: Call) -> bool:
         return bool(RESPONSES_PER_ROW[self.graph.data]) and not self._is_generated(call)

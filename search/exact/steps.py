@@ -143,7 +143,8 @@ def longest_steps(problem: Problem, call: Call) -> tuple[list[Step], bool]:
     )
     # Generation is divided over replicas before its answers' lengths are known.
     sure = [each is not None or not s.varies for each, s in zip(known, lengths, strict=True)]
-    if sure[0] and (sure[1] or call.kind is Kind.GENERATE) and not call.skips_by:
+    all_worked = not (call.skips_by or call.drops_samples)
+    if sure[0] and (sure[1] or call.kind is Kind.GENERATE) and all_worked:
         if not samples.varies:
             return [Step(prompts[0], responses[0])], True
         if steps <= _FOLLOWED_STEPS and responses.size <= max(_FOLLOWED_SAMPLES, samples.count):

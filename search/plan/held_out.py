@@ -22,7 +22,9 @@ class HeldOutBatching:
         count = config.eval_generation.samples_per_prompt if samples else 1
         most = config.generation.samples_per_prompt
         group = next(size for size in range(min(most, count), 0, -1) if count % size == 0)
-        return HeldOutBatching(group=group, repeats=count // group, rows=config.rows_per_step)
+        filtered = any(graph.calls[name].filtered_by for name in graph.evaluated)
+        rows = config.train.batch_size if filtered else config.rows_per_step
+        return HeldOutBatching(group=group, repeats=count // group, rows=rows)
 
 
 def pass_sizes(samples: int) -> list[int]:

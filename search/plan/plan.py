@@ -44,10 +44,17 @@ class Prediction:
     response_tokens: float = 0.0
     # It is for the run's steps after this one. Those up to it had another plan, or other lengths.
     after_step: int = 0
+    # One evaluation on all held-out rows, and the steps between two.
+    eval_seconds: float = 0.0
+    eval_every_steps: int = 1
 
     def run_seconds(self, steps: int, *, from_start: bool = True) -> float:
-        """The time of so many steps."""
-        return steps * self.step_seconds + from_start * self.catch_up_seconds
+        """The time of so many steps, with their evaluations."""
+        evaluating = self.evaluations(steps, from_start=from_start) * self.eval_seconds
+        return steps * self.step_seconds + from_start * self.catch_up_seconds + evaluating
+
+    def evaluations(self, steps: int, *, from_start: bool = True) -> int:
+        return -(-steps // self.eval_every_steps) + from_start if self.eval_seconds else 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,6 +17,7 @@ from search.plan.graph_config import build_graph
 from search.plan.model.spec import ModelSpec
 from toolkit.inputs.data import DataReader
 from toolkit.inputs.defaults import with_defaults
+from toolkit.inputs.held_out_metrics import check_best_metric
 from toolkit.inputs.hub import Need
 from toolkit.inputs.models import TINY, check_models, explaining_os_errors, find_model
 from toolkit.inputs.user_code import check_algorithm, check_rewards, load_rewards
@@ -43,11 +44,10 @@ def check_inputs(config: Config, keep_tied: Collection[str] = ()) -> Checked:
     with load_rewards(config, graph) as workers:
         models = check_models(config, graph, keep_tied)
         reader = DataReader(config, graph, models)
-        rows = {"data.path": reader.read("data.path", config.data.path)}
-        if config.eval.path:
-            rows["eval.path"] = reader.read("eval.path", config.eval.path, config.eval.max_rows)
+        rows = _read_rows(config, reader)
         for key, each in rows.items():
             check_rewards(config, workers, each, key)
+    check_best_metric(config, graph, rows.get("eval.path"))
     chat = any(each.summary.chat for each in rows.values())
     retokenize = reader.other_reward_tokens or (chat and reader.other_reward_template)
     inputs = Inputs(
@@ -55,7 +55,7 @@ def check_inputs(config: Config, keep_tied: Collection[str] = ()) -> Checked:
         random_weights=[name for name, model in models.items() if model.random_weights],
         used_vocab=reader.used_vocab,
         untied=[name for name, model in models.items() if model.untied],
-        data=str(rows["data.path"].folder),
+        data=str(next(iter(rows.values())).folder),
         eval_data=str(rows["eval.path"].folder) if config.eval.path else None,
         retokenize=retokenize or reward_reads_text(config),
         # Synthetic answers run to their full length, so that benchmarks compare.
@@ -71,6 +71,16 @@ def check_inputs(config: Config, keep_tied: Collection[str] = ()) -> Checked:
         specs={name: model.spec for name, model in models.items()},
         inputs=inputs,
     )
+
+
+def _read_rows(config: Config, reader: DataReader) -> dict[str, Rows]:
+    """By key, the training data first. A run that only evaluates may have none of its own."""
+    rows = {}
+    if config.train.steps or config.data.path != config.eval.path:
+        rows["data.path"] = reader.read("data.path", config.data.path)
+    if config.eval.path:
+        rows["eval.path"] = reader.read("eval.path", config.eval.path, config.eval.max_rows)
+    return rows
 
 
 def reward_reads_text(config: Config) -> bool:
@@ -100,11 +110,8 @@ def check_data_for_planning(config: Config) -> DataLengths | None:
     models = {name: find_model(config, name, Need.TOKENIZER) for name in graph.models}
     if not has_tokenizer(models[graph.main_model].folder):
         return None
-    reader = DataReader(config, graph, models)
-    rows = reader.read("data.path", config.data.path)
-    if not config.eval.path:
-        return rows
-    return WithHeldOut(rows, reader.read("eval.path", config.eval.path, config.eval.max_rows))
+    rows = list(_read_rows(config, DataReader(config, graph, models)).values())
+    return WithHeldOut(rows[0], rows[-1]) if config.eval.path else rows[0]
 
 
 def _check_all_is_given(config: Config, graph: Graph) -> None:

@@ -32,6 +32,9 @@ def with_defaults(config: Config) -> Config:
     data = replace(data, path=path, weights=data.weights if isinstance(path, list) else [])
     if not data.path and main.path == TINY:
         data = replace(data, path=LETTERS)
+    held_out = _data_path("eval.path", config.eval.path)
+    if not data.path and not config.train.steps:
+        data = replace(data, path=held_out)
     lacks_reward = graph.has(Kind.REWARD) and not reward.fn and not graph.reward_models
     if lacks_reward and data.path in (LETTERS, SYNTHETIC):
         reward = replace(reward, fn=data.path)
@@ -42,7 +45,7 @@ def with_defaults(config: Config) -> Config:
             role: replace(m, path=m.path and _absolute_model(m.path)) for role, m in models.items()
         },
         data=replace(data, chat_template=_absolute(data.chat_template, "plain")),
-        eval=replace(config.eval, path=_data_path("eval.path", config.eval.path)),
+        eval=replace(config.eval, path=held_out),
         reward=replace(reward, fn=functions[0] if len(functions) == 1 else functions or None),
         plan=str(_absolute(config.plan, *NAMED_PLANS)),
         profile=str(_absolute(config.profile, "auto", "datasheet")),

@@ -23,6 +23,8 @@ def unused_keys(config: Config, graph: Graph) -> list[str]:
     """A sentence for each reason. A key at its default counts as not set."""
     left = [name for name in config.non_default() if name != _FILLED_IN]
     left += [f"algorithm.{name}" for name in _set_options(config)]
+    if not config.train.steps:  # It may be a training command, with one key changed.
+        left = [name for name in left if name.startswith("eval.")]
     sentences = []
     for rules in (
         *(_of_models, _of_generation, _of_correction, _of_rewards),
@@ -85,8 +87,14 @@ def _of_generation(config: Config, graph: Graph) -> Iterator[Rule]:
         yield f"{graph.name} generates nothing", names
     if config.workload.force_lengths:
         yield "workload.force_lengths decides where answers end", ["generation.stop"]
-    if config.generation.temperature == 0 and not config.eval.temperature:
+    if not config.largest_sampler.temperature:
         yield "generation.temperature=0 is greedy", ["generation.top_k", "generation.top_p"]
+    if config.eval.path and not config.eval_generation.temperature:
+        names = ["eval.top_k", "eval.top_p"]
+        names += ["eval.samples_per_prompt"] * (config.eval.samples_per_prompt != 1)
+        yield "a greedy evaluation draws one answer", names
+    if not any(call.drops_samples for call in graph.calls.values()):
+        yield "no filter of the algorithm's drops samples", ["workload.dropped_share"]
 
 
 def _of_correction(config: Config, graph: Graph) -> Iterator[Rule]:

@@ -29,7 +29,7 @@ from toolkit.inputs.models import locate
 
 def check_algorithm(config: Config, graph: Graph) -> None:
     """Checks that the module defines its calls' functions. It is not run, as it imports torch."""
-    path = _module_file(str(config.algorithm["module"]))
+    path = module_file(str(config.algorithm["module"]))
     try:
         tree = ast.parse(path.read_bytes(), str(path))
     except OSError as error:
@@ -62,7 +62,7 @@ def _check_neighbours(path: Path, tree: ast.AST) -> None:
                 )
 
 
-def _module_file(module: str) -> Path:
+def module_file(module: str) -> Path:
     if module.endswith(".py"):
         return Path(module)
     first, *inner = module.split(".")

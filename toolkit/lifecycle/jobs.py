@@ -28,7 +28,7 @@ def warning_seconds(config: Config, predicted: Prediction, limit_seconds: float)
     """Time to end the steps under way and to save, twice over; at most a third of the limit."""
     under_way = 2 * predicted.step_seconds
     if config.eval.path:  # A batch of evaluation samples whole answers, as a first step does.
-        under_way = max(under_way, predicted.run_seconds(1))
+        under_way = max(under_way, predicted.step_seconds + predicted.catch_up_seconds)
     needed = 2 * (under_way + predicted.save_seconds) + 60
     return min(config.cluster.warning_seconds or needed, limit_seconds / 3, 86400)
 

@@ -96,6 +96,11 @@ def check_resume(run: Run, checked: Checked) -> Resumption:
     if not state.saved_step:
         kept = f"The run had saved nothing, and starts again. Its records move to {run.superseded}."
         return Resumption(notes=[kept] if state.recorded_steps else [])
+    if not config.train.steps:
+        raise InputError(
+            f"train.steps=0 only evaluates, and {run.path} holds a training run. To evaluate one "
+            f"of its checkpoints, set another run_dir and from_checkpoint={run.checkpoints}/step-N."
+        )
     if not state.config:
         raise _cannot_compare(run, run.config)
     changes, step = differences(run, config), state.checkpoint_step

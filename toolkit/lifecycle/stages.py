@@ -52,7 +52,8 @@ def write_run(checked: Checked, plan: Plan, profile: Profile | None) -> Run:
     # Training on replaces an export. One that the run goes back on, or writes again, is kept.
     exported = (run.load_save_record() or SaveRecord()).export_step
     extends = exported <= run.saved_step and exported < checked.config.train.steps
-    run.note_saved(finished_step=0, **({} if extends else {"export_step": 0, "export_files": {}}))
+    no_export = {} if extends else {"export_step": 0, "export_files": {}}
+    run.note_saved(finished_step=0, evaluated=False, **no_export)
     run.progress.unlink(missing_ok=True)
     if profile:
         profile.save(run.profile)
@@ -65,7 +66,7 @@ def write_run(checked: Checked, plan: Plan, profile: Profile | None) -> Run:
 def wrap_up(run: Run) -> None:
     """After the last job: the next plan learns this run's times, and the report is written."""
     learn_from_run(run.path)
-    if run.metrics.exists():
+    if run.metrics.exists() or run.evaluations.exists():
         from toolkit.report.run_page import write_run_report  # matplotlib is slow to import.
 
         with suppress(InputError, OSError):  # A full disk must not hide how the run ended.

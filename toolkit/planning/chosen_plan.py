@@ -135,6 +135,7 @@ class ChosenPlan:
             "max_staleness": staleness.max_age,
             "own_generation_devices": self.own_generation_devices,
             "catch_up_seconds": predicted.catch_up_seconds,
+            "eval_seconds": predicted.eval_seconds,
             "device_memory_gb": self.problem.memory_bytes / GB,
             "memory_gb": predicted.peak_memory_gb,
             "host_memory_gb_per_node": predicted.host_memory_gb_per_node,

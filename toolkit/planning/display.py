@@ -10,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from search.advice import gigabytes
+from search.estimate.evaluation import held_out_rows
 from search.estimate.problem import GB, Problem
 from search.plan.graph import Kind
 from search.plan.schedule import Verb
@@ -127,17 +128,29 @@ def _verdict(choice: ChosenPlan, spans: Sequence[Span]) -> list[str]:
     parts = ", ".join(f"{name} {gigabytes(size)}" for name, size in peak.parts.items())
     length = max(span.end for span in spans)
     whole = f"{steps:,} steps take" if steps > 1 else "The run takes"
+    unit = "A step" if steps else f"A batch of {_count(problem.config.rows_per_step, 'row')}"
     overlap = "Steps overlap: small letters are calls of the step before or after."
     return [
         *([overlap] if length > 1.02 * step else []),
-        f"A step takes {duration(step)}; no plan can beat {duration(choice.lower_bound_seconds)}. "
+        f"{unit} takes {duration(step)}; no plan can beat {duration(choice.lower_bound_seconds)}. "
         f"{whole} {duration(choice.hours * 3600)} and "
         f"{amount(choice.gpu_hours)} {hours_unit(choice)}.",
+        *_evaluations(choice),
         f"Baselines: {', '.join(others)}.",
         f"Memory peaks at {gigabytes(peak.total)} of {gigabytes(problem.memory_bytes / GB)}, on "
         f"device {peak.device} in {peak.action}: {parts}. "
         f"A node's host needs {gigabytes(predicted.host_memory_gb_per_node)}.",
     ]
+
+
+def _evaluations(choice: ChosenPlan) -> list[str]:
+    predicted, problem = choice.plan.predicted, choice.problem
+    if not (count := predicted.evaluations(problem.config.train.steps)):
+        return []
+    rows = held_out_rows(problem)
+    size = _count(rows, "row") if rows else "one batch, as the held-out rows were not read"
+    each = duration(predicted.eval_seconds)
+    return [f"That includes {_count(count, 'evaluation')} of {size}, at {each} each."]
 
 
 def _staleness(choice: ChosenPlan) -> list[str]:

@@ -28,7 +28,7 @@ _ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "TRITON_INTE
 def trace(problem: Problem, probes: list[Probe]) -> list[Footprint]:
     config = problem.config
     kernels = {op: _FUSED[op] if problem.profile.is_fused(op) else TWIN for op in OPERATIONS}
-    sampling = config.generation, config.eval.temperature
+    sampling = config.generation, config.largest_sampler
     identity = _code(), config.cluster.device, config.dtype, sampling, kernels, probes
     name = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
     path = cache_folder(config.cache_dir) / "footprints" / f"{name}.json"

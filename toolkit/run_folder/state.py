@@ -83,6 +83,8 @@ class RunState:
         if not self.config:
             return False
         steps, record = self.config.train.steps, self._record
+        if not steps:
+            return record.evaluated
         if not self.config.checkpoint.final:
             return steps in (record.finished_step, record.export_step)
         exported = record.export_step == steps and not self.export_fault()

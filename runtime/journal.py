@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,27 +11,26 @@ from conf.files import FORMAT
 
 # Every line starts so, and no text within one holds it, since quotes are escaped there.
 _LINE_START = b'{"step": '
+# Some readers of lines also split at these.
+_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 
 class Journal:
-    def __init__(self, path: Path, last_step: int, superseded: Path) -> None:
-        """Lines after `last_step`, and damaged ones, move to the folder `superseded`."""
+    def __init__(self, path: Path, kept_steps: Container[int], superseded: Path) -> None:
+        """Lines of other steps, and damaged ones, move to the folder `superseded`."""
         self._path = path
         self.steps: set[int] = set()
         tidy = True
         for line, step in self._lines():
-            if step is not None and step <= last_step:
+            if step is not None and step in kept_steps:
                 self.steps.add(step)
             tidy &= step in self.steps and line.endswith(b"\n")
         if not tidy:
             self._move_other_lines(superseded / path.name)
 
-    def add(self, step: int, lines: Iterable[dict[str, Any]]) -> None:
-        records = ({"step": step, **line, "format": FORMAT} for line in lines)
-        if text := "".join(json.dumps(_finite(r), ensure_ascii=False) + "\n" for r in records):
-            with self._path.open("a", encoding="utf-8", errors="replace") as file:
-                # Some readers of lines also split at these.
-                file.write(text.translate({c: f"\\u{c:04x}" for c in (0x85, 0x2028, 0x2029)}))
+    def add(self, step: int, lines: list[dict[str, Any]]) -> None:
+        if lines:
+            append_lines(self._path, step, lines)
             self.steps.add(step)
 
     def records(self) -> Iterator[dict[str, Any]]:
@@ -39,8 +38,7 @@ class Journal:
 
     def sync(self) -> None:
         if self._path.exists():
-            with self._path.open("ab") as file:
-                os.fsync(file.fileno())
+            sync_file(self._path)
 
     def _lines(self) -> Iterator[tuple[bytes, int | None]]:
         if not self._path.exists():
@@ -65,6 +63,18 @@ class Journal:
                 file.flush()
                 os.fsync(file.fileno())
         draft.replace(self._path)
+
+
+def append_lines(path: Path, step: int, lines: Iterable[dict[str, Any]]) -> None:
+    with path.open("a", encoding="utf-8", errors="replace") as file:
+        for line in lines:
+            text = json.dumps(_finite({"step": step, **line, "format": FORMAT}), ensure_ascii=False)
+            file.write(text.translate(_LINE_BREAKS) + "\n")
+
+
+def sync_file(path: Path) -> None:
+    with path.open("ab") as file:
+        os.fsync(file.fileno())
 
 
 def _step_of(line: bytes) -> int | None:

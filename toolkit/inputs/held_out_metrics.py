@@ -1,0 +1,75 @@
+"""Checks `checkpoint.keep_best` against the names that eval.jsonl will have."""
+
+import ast
+import re
+from pathlib import Path
+
+from conf.errors import InputError, suggestion
+from conf.schema import Config
+from runtime.data.held_out import groups_of
+from runtime.data.rows import Rows
+from runtime.rewards.specs import metric_names, read_specs
+from search.plan.graph import RESPONSE, Graph, Kind
+from search.plan.held_out import HeldOutBatching, pass_sizes
+from toolkit.inputs.user_code import module_file
+
+_ALGORITHMS = "runtime.algorithms."
+
+
+def check_best_metric(config: Config, graph: Graph, rows: Rows | None) -> None:
+    if not (metric := config.checkpoint.keep_best) or not config.train.steps:
+        return
+    if rows is None:
+        raise InputError(
+            f"checkpoint.keep_best={metric} names a held-out metric, and eval.path is not set."
+        )
+    names = _reward_metrics(config, graph) if any(c.reads for c in graph.main_rewards) else []
+    if graph.evaluated & set(graph.trained.values()):
+        names += _loss_metrics(config, graph)
+    names += ["response_length", *["cut_off_share"] * graph.has(Kind.GENERATE)]
+    groups = sorted({group for own in groups_of(rows) for group in own})
+    known = [*names, *(f"{group}/{name}" for group in groups for name in names)]
+    # What a function logs, or returns beside its score, is known only once it has run.
+    of_a_function = metric.startswith(tuple(f"{name}/" for name in names if "/" in name))
+    if metric not in known and not of_a_function:
+        apart = f", also after {', '.join(f'{each}/' for each in groups[:6])}" if groups else ""
+        raise InputError(
+            f"checkpoint.keep_best={metric} is no held-out metric. This run has "
+            f"{', '.join(names)}{apart}.{suggestion(metric, known)}"
+        )
+
+
+def _reward_metrics(config: Config, graph: Graph) -> list[str]:
+    batching = HeldOutBatching.of(config, graph)
+    samples = graph.samples_per_row(RESPONSE) if graph.data_keys else batching.group
+    parts = metric_names(read_specs(config.reward)) if graph.has(Kind.REWARD_FUNCTIONS) else []
+    parts += [f"models.{model}" for model in graph.reward_models.values()]
+    return [
+        "reward",
+        *(f"pass@{k}" for k in pass_sizes(samples * batching.repeats)),
+        *(f"reward/{name}" for name in parts),
+    ]
+
+
+def _loss_metrics(config: Config, graph: Graph) -> list[str]:
+    """The names that the algorithm's source spells. It is not run, as it imports torch."""
+    names = ["loss", *_spelled_keys(module_file(str(config.algorithm["module"])))]
+    prefixes = graph.metric_prefixes.values()
+    return [*dict.fromkeys(prefix + name for prefix in prefixes for name in names)]
+
+
+def _spelled_keys(path: Path) -> list[str]:
+    """The keys of its dicts, and those of the built-in algorithms that it imports."""
+    keys: list[ast.expr | None] = []
+    names = []
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Dict):
+            keys += node.keys
+        elif isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
+            keys.append(node.slice)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) == "dict":
+            names += [each.arg or "" for each in node.keywords]
+        elif isinstance(node, ast.ImportFrom) and (node.module or "").startswith(_ALGORITHMS):
+            names += _spelled_keys(module_file(node.module or ""))
+    names += [str(key.value) for key in keys if isinstance(key, ast.Constant)]
+    return [name for name in names if re.fullmatch(r"[\w/@.-]+", name)]
