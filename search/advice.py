@@ -46,7 +46,7 @@ def is_hopeless(problem: Problem) -> bool:
     """Whether the trained weights, and one model's training state, outweigh all the devices."""
     size = problem.profile.element_bytes
     counts = [parameters(problem.specs[model]) for model in problem.graph.trained]
-    needed = size * sum(counts) + (12 if size == 4 else 16) * max(counts)
+    needed = size * sum(counts) + (12 if size == 4 else 16) * max(counts, default=0)
     return needed > problem.devices * problem.memory_bytes
 
 
