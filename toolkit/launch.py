@@ -4,8 +4,10 @@
   python -m toolkit.launch cluster=h100 cluster.nodes=2 models.actor.path=MODEL \\
       data.path=prompts.jsonl reward.fn=reward.py:score run_dir=runs/first
   python -m toolkit.launch --multirun train.lr=1e-6,3e-6 run_dir=runs/rates
+  python -m toolkit.launch --resume runs/first train.steps=200
 
-The same command with the same run_dir resumes, and a larger train.steps extends a finished run.
+--resume goes on with a run, as the same command with the same run_dir does. A larger train.steps
+extends a finished run, and from_checkpoint starts a new one from any kept step.
 Exit status: 0 done, stopped on request or submitted; 1 a failed run; 2 bad input.
 """
 
@@ -17,6 +19,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from conf.errors import InputError
 from conf.log import log
 from conf.schema import Config
 from toolkit.terminal import cli
@@ -30,8 +33,11 @@ def main(argv: list[str]) -> int:
         action="store_true",
         help="one run for each combination of values such as a,b or range(1,4), in run_dir/N",
     )
+    parser.add_argument(
+        "--resume", metavar="RUN_DIR", help="go on with a run, from the config that it has stored"
+    )
     arguments = parser.parse_intermixed_args(argv)
-    configs = _sweep(arguments) if arguments.multirun else [cli.config_from(arguments)]
+    configs = _configs(arguments)
 
     from toolkit.lifecycle import launcher, pipeline
 
@@ -48,6 +54,19 @@ def main(argv: list[str]) -> int:
     elif dry_run:
         print("\n".join(result["script"] for result in results), end="")
     return status
+
+
+def _configs(arguments: argparse.Namespace) -> list[Config]:
+    if arguments.resume is None:
+        return _sweep(arguments) if arguments.multirun else [cli.config_from(arguments)]
+    if arguments.multirun or arguments.config_name:
+        raise InputError(
+            "--resume takes one run's own config, so leave out --multirun and --config-name. "
+            "KEY=VALUE changes a key."
+        )
+    from toolkit.lifecycle.stored_launch import resumed_config
+
+    return [resumed_config(arguments.resume, arguments.overrides, arguments.config_dir)]
 
 
 def _launch_sweep(configs: list[Config]) -> tuple[list[dict[str, Any]], int]:

@@ -1,7 +1,7 @@
 """Have a run, or all runs of a campaign or a sweep, save at the next step and stop.
 
-Jobs that are still queued are cancelled. The same launch or campaign command goes on from the
-checkpoints.
+Jobs that are still queued are cancelled. `toolkit.launch --resume RUN_DIR` goes on with a run, and
+the same command with a campaign or a sweep.
 """
 
 from conf.errors import InputError

@@ -126,7 +126,8 @@ def test_a_model_of_several_gb_is_exported_in_under_2_gb(tmp_path):
     small = {"num_hidden_layers": 1, "tie_word_embeddings": True}
     (model / "config.json").write_text(json.dumps(shape | small))
     keys = {"models.actor.path": model, "models.actor.random_weights": True}
-    run, _ = write(tmp_path / "run", keys | {"algorithm": "sft", "data.path": "synthetic"})
+    keys |= {"algorithm": "sft", "data.path": "synthetic", "workload.prompt_tokens": 4}
+    run, _ = write(tmp_path / "run", keys | {"cluster.device_memory_gb": 1000})
     pieces = shard(run.load_inputs().spec("actor", scores=False))
     shapes = {f"actor/weight/{piece.name}/0": (piece.size,) for piece in pieces}
     # Each held row is filled with its number, modulo what bf16 holds exactly.
@@ -151,9 +152,8 @@ def test_a_model_of_several_gb_is_exported_in_under_2_gb(tmp_path):
         # A child of this process would start with this one's peak.
         measure = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True);"
         measure += "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
-        peak = 1024 * int(
-            subprocess.check_output([command[0], "-c", measure, *command]).split()[-1]
-        )
+        printed = subprocess.check_output([command[0], "-c", measure, *command])
+        peak = 1024 * int(printed.split()[-1])
         print(f"{files[file.name]['bytes'] / 1e9:.1f} GB exported in {peak / 1e9:.2f} GB")
         assert files[file.name]["bytes"] > 7e9 and peak < 2e9
         exported = Pretrained(run.path / "exports/step-1/actor")

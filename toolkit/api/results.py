@@ -55,6 +55,8 @@ class RunResult:
     step: int = 0
     steps: int | None = None
     checkpoint_step: int = 0
+    # The step that `checkpoint.keep_best` has kept.
+    best_step: int | None = None
     # The Slurm job's id.
     job: str | None = None
     # Why the run failed or stopped, and the traceback or the log's end.

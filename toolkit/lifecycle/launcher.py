@@ -11,7 +11,7 @@ from conf.schema import Config
 from conf.secrets import redact, secrets
 from slurm.commands import SlurmError
 from toolkit.inputs.check import Checked
-from toolkit.lifecycle import pipeline, stages
+from toolkit.lifecycle import fork, pipeline, stages
 from toolkit.lifecycle.follower import LogReader, follow
 from toolkit.run_folder.multirun import Multirun
 from toolkit.run_folder.run import Run, RunError
@@ -30,6 +30,9 @@ def launch_all(
     statuses: list[RunStatus] = []
     if sweep:
         sweep.begin([each.config for each in checked])
+        for each, run in zip(checked, runs, strict=True):
+            if not run.is_launched():  # The source may prune while a fork waits for its turn.
+                fork.take_start(each, run)
     try:
         for each, run in zip(checked, runs, strict=True):
             statuses.append(_launch_in(sweep, each, run) if sweep else _launch(each, run))

@@ -45,20 +45,18 @@ def resumed_config(run_dir: str, overrides: Sequence[str], config_dirs: Sequence
             "from_checkpoint."
         )
     old_place = stored.run_dir or str(run.path)
-    values = _stored_values(stored, run, old_place, given)
+    values = _stored_values(stored, run, old_place)
     others = [each for each in overrides if each.lstrip("+") != f"algorithm={name}"]
     config = with_defaults(compose_on(values, others, config_dirs))
     fork = config.from_checkpoint and os.path.abspath(os.path.expanduser(config.from_checkpoint))
     folder = str(Run(config.run_dir or run.path).path)
-    # A reward's MODULE, and any file that it opens, is found from there.
+    # The user's code may open files by relative paths.
     if (workdir := run.workdir()) and os.path.isdir(workdir := _moved(workdir, old_place, run)):
         os.chdir(workdir)
     return replace(config, run_dir=folder, from_checkpoint=fork)
 
 
-def _stored_values(
-    stored: Config, run: Run, old_place: str, given: dict[str, str]
-) -> dict[str, Any]:
+def _stored_values(stored: Config, run: Run, old_place: str) -> dict[str, Any]:
     values = _with_moved_paths("", asdict(stored), old_place, run)
     values |= {"run_dir": str(run.path), "wait": False, "dry_run": False, "json": False}
     # The run has its own copies of these two files.
@@ -68,8 +66,6 @@ def _stored_values(
     ):
         if values[key] not in names and not os.path.exists(values[key]) and copy.exists():
             values[key] = str(copy)
-    if "train.steps" in given:
-        values["train"]["passes"] = None
     name, module = stored.algorithm["name"], stored.algorithm["module"]
     if (BUILT_IN / f"algorithm/{name}.yaml").exists():
         # Options that were added since the run began take their defaults.

@@ -89,8 +89,7 @@ class Run(RunFolder):
 
     def is_written(self) -> bool:
         """Whether a launch has made this a run folder. Any one of its own files shows that."""
-        recorded = self.stored_inputs() or "data.path" in self.load_sources()
-        return bool(recorded or self.saved_step or any(self.checkpoints.glob(f"*{START}/rank-*")))
+        return bool(self.stored_inputs() or "data.path" in self.load_sources() or self.saved_step)
 
     def is_launched(self) -> bool:
         return self.launch_lock.exists() or self.is_written()
@@ -107,7 +106,8 @@ class Run(RunFolder):
         taken = [path for path in (*files, *more, *own) if path.exists()]
         taken += [path for path in folders if path.is_file() or any(path.glob("*"))]
         taken += [self.logs] if self.logs.is_file() else []
-        if taken and not self.is_written():
+        # A fork gets its start, or a draft of that, before any other file.
+        if taken and not (self.is_written() or any(self.checkpoints.glob(f"*{START}/rank-*"))):
             raise InputError(
                 f"run_dir={self.path} is not a run's folder, and holds "
                 f"{', '.join(path.name for path in taken)}, which a run would overwrite. "

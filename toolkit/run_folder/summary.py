@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from runtime.control.drift import drift_warning
+from toolkit.run_folder.best import best_step
 from toolkit.run_folder.health import learning_warnings
 from toolkit.run_folder.metrics import read_journal, series
 from toolkit.run_folder.run import Run
@@ -17,9 +18,13 @@ def summary(run: Run, status: RunStatus) -> dict[str, Any]:
     """What `json=true` prints."""
     metrics = run.read_metrics()
     first, last = (metrics[0], metrics[-1]) if metrics else ({}, {})
-    exported = status.state == "finished" and RunState(run).export_step == status.step
+    state = RunState(run)
+    exported = status.state == "finished" and state.export_step == status.step
+    best = best_step(state)[0]
     return {
         **asdict(status),
+        "best_step": best and best.step,
+        "best_value": best and best.value,
         "first_reward": first.get("reward"),
         "last_reward": last.get("reward"),
         "first_loss": first.get("loss"),
@@ -27,7 +32,7 @@ def summary(run: Run, status: RunStatus) -> dict[str, Any]:
         "kernel_warnings": run.kernel_warnings(),
         "notes": notes_on(run, metrics),
         "learning_warnings": learning_warnings(
-            RunState(run).config, metrics, list(read_journal(run.evaluations))
+            state.config, metrics, list(read_journal(run.evaluations))
         ),
         "export": {
             path.parent.name: str(path.parent)
@@ -50,7 +55,7 @@ def notes_on(run: Run, metrics: list[dict[str, Any]]) -> list[str]:
 
 
 def describe(run: Run, status: RunStatus) -> str:
-    facts = summary(run, status)
+    facts, config = summary(run, status), (state := RunState(run)).config
     steps = f" at step {status.step} of {status.steps}" if status.steps else ""
     rows = [("run", status.run_dir), ("state", status.state + steps)]
     if status.job:
@@ -59,6 +64,10 @@ def describe(run: Run, status: RunStatus) -> str:
         rows.append(("time left", f"about {spell_seconds(status.seconds_left)} of training"))
     if status.checkpoint_step:
         rows.append(("checkpoint", f"step {status.checkpoint_step}"))
+    if config and config.checkpoint.keep_best:
+        rows.append(("best", best_step(state)[1].removesuffix(".")))
+    if config and config.from_checkpoint:
+        rows.append(("fork of", config.from_checkpoint))
     rows += _trend(run.metrics, "{name}", "{first:.4g} at the first step, {last:.4g} at the last")
     rows += _trend(run.evaluations, "held-out", "{name} {first:.4g} at first, {last:.4g} at last")
     rows += [("kernels", warning) for warning in facts["kernel_warnings"]]
@@ -74,7 +83,8 @@ def describe(run: Run, status: RunStatus) -> str:
     elif status.message:
         lines.append(f"{'last event':<12}{status.message}")
     if status.state in ("stopped", "cancelled"):
-        lines.append("The same launch command, with this run_dir, goes on from here.")
+        again = run.resume_command if config else "the same launch command, with this run_dir"
+        lines.append(f"Go on with: {again}")
     return "\n".join(lines)
 
 
