@@ -63,6 +63,21 @@ def logprobs(model, prompt, response, temperature=1.0):
     return logits.log_softmax(-1).gather(1, tokens[0, len(prompt) :, None])[:, 0]
 
 
+def outputs(model, prompts, responses, temperature=1.0):
+    """The log-probs and entropies of several responses, end to end, as a loss gets them."""
+    import torch
+
+    from toolkit import Output
+
+    logits = [
+        model(torch.tensor([prompt + response])).logits[0, len(prompt) - 1 : -1]
+        for prompt, response in zip(prompts, responses, strict=True)
+    ]
+    policy = torch.distributions.Categorical(logits=torch.cat(logits) / temperature)
+    targets = torch.tensor([token for response in responses for token in response])
+    return Output(logprobs=policy.log_prob(targets), entropy=policy.entropy())
+
+
 def scores(model, prompt, response):
     """A classifier's number before each token of one response, and after the last."""
     import torch

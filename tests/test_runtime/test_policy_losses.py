@@ -69,16 +69,6 @@ def actor(tmp_path_factory):
     return models.save_tiny(tmp_path_factory.mktemp("actor"))
 
 
-def outputs_of(model, prompts, answers):
-    logits = [
-        model(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1]
-        for prompt, answer in zip(prompts, answers, strict=True)
-    ]
-    policy = torch.distributions.Categorical(logits=torch.cat(logits))
-    targets = torch.tensor([token for answer in answers for token in answer])
-    return Output(logprobs=policy.log_prob(targets), entropy=policy.entropy())
-
-
 @pytest.mark.parametrize("case", CASES)
 def test_loss_and_gradient_match_trl_on_the_batch_that_trl_drew(tmp_path, actor, case):
     from trl.rewards import get_soft_overlong_punishment
@@ -109,12 +99,12 @@ def test_loss_and_gradient_match_trl_on_the_batch_that_trl_drew(tmp_path, actor,
     drawn = trainer._generate_and_score_completions([row for row in rows for _ in range(3)])
 
     model, lengths = models.load(actor), [len(answer) for answer in answers]
-    output = outputs_of(model, [tokens(each) for each in PROMPTS for _ in range(3)], answers)
+    output = models.outputs(model, [tokens(each) for each in PROMPTS for _ in range(3)], answers)
     keys = {"reward": torch.tensor(reward(answers)), "ended": drawn["completion_mask"].any(1)}
     assert min(lengths) < LIMIT == max(lengths) and keys["ended"].all() != ("mask_cut" in case)
     # As if the actor had moved since, so that the clips bind and the KL is not zero.
-    names = {"old_logprobs": "old", "ref_logprobs": "ref", correction.sampler: "sampling"}
-    for key, name in (names | {"old_logprobs": "old"}).items():
+    names = {correction.sampler: "sampling", "old_logprobs": "old", "ref_logprobs": "ref"}
+    for key, name in names.items():
         keys[key] = output.logprobs.detach() + 0.3 * torch.randn(sum(lengths))
         drawn[f"{name}_per_token_logps"] = pad_sequence(keys[key].split(lengths), True)
     trainer.use_vllm = weighted  # Only the loss runs from here on, and it needs no vLLM.

@@ -4,6 +4,9 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from conf.compose import compose
+from conf.errors import InputError
+from search.plan.graph_config import build_graph
 from tests.support.data import END, TEMPLATE, chat, save_rows, save_tokenizer
 from tests.support.models import load, save_tiny
 from tests.support.runs import at, train
@@ -89,6 +92,53 @@ def test_a_reward_model_scores_as_in_transformers(ranks, tmp_path, template, tok
     expected = [score(PROMPTS[n // 2], each["completion"]) for n, each in enumerate(samples)]
     assert len(samples) == 4
     assert [each["reward"] for each in samples] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("algorithm", ["grpo", pytest.param("remax", marks=pytest.mark.soak)])
+def test_several_reward_models_have_their_own_weights_tokenizers_and_places(
+    ranks, tmp_path, algorithm
+):
+    tokenizers = {"reward": {}, "safety": {"kind": "pieces", "size": 120}, "style": {"size": 270}}
+    weights = {"reward": 2, "safety": -0.5, "style": 0}
+    keys = {
+        **SHORT,
+        "algorithm": algorithm,
+        "generation.samples_per_prompt": 2,
+        "data.path": save_rows(tmp_path / "rows.jsonl", [{"prompt": each} for each in PROMPTS]),
+        "data.shuffle": False,
+        "models.actor.path": save_with_tokenizer(tmp_path / "actor"),
+        "reward.model_weight": weights["reward"],
+        **{f"models.{name}.reward_weight": weights[name] for name in ("safety", "style")},
+    }
+    for seed, (name, tokenizer) in enumerate(tokenizers.items()):
+        folder = save_with_tokenizer(tmp_path / name, tokenizer, scores=True, seed=seed)
+        keys[f"models.{name}.path"] = folder
+    plan = {"reward_safety_inf": at(1, tp=2), "reward_style_inf": at(dp=2, offload=True)}
+    run, totals = train(ranks, tmp_path / "run", keys, plan), torch.zeros(4)
+    for name, weight in weights.items():
+        score = scorer_in_transformers(tmp_path / name)
+        own = [score(PROMPTS[n // 2], each["completion"]) for n, each in enumerate(run.samples)]
+        assert run.metrics[0][f"reward/models.{name}"] == pytest.approx(sum(own) / 4, abs=1e-4)
+        totals += weight * torch.tensor(own)
+    assert [each["reward"] for each in run.samples] == pytest.approx(totals.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ("models.safety.path=tiny", "also set models.safety.reward_weight"),
+        ("models.safety.reward_weight=1", "is set, and models.safety.path is not"),
+        ("models.reward.reward_weight=1", "reward.model_weight"),
+        ("models.safety.reward_weight=1 models.safety.head=lm", "a reward model"),
+        (
+            "algorithm=distill models.teacher.path=tiny models.teacher.reward_weight=1",
+            "a name of its own",
+        ),
+    ],
+)
+def test_a_half_named_reward_model_is_refused(keys, message):
+    with pytest.raises(InputError, match=message):
+        build_graph(compose(keys.split()))
 
 
 @pytest.mark.parametrize(

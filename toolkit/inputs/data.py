@@ -26,14 +26,16 @@ class DataReader:
         self._tokenizer = own and with_template(own, config.data.chat_template)
         self.end_tokens = find_end_tokens(main.folder, main.spec.vocab, self._tokenizer)
         self.used_vocab = check_vocabularies(graph, models, self._tokenizer, self.end_tokens)
-        self.other_reward_tokens = self.other_reward_template = False
+        # The reward models that cannot read the main model's tokens.
+        self.other_reward_tokens: set[str] = set()
+        self.other_reward_template = False
         # For each entry on the Hub that was read, the one that names its commit.
         self.hub_data: dict[str, str] = {}
         specs = []
         for name, model in models.items():
             if model.folder != main.folder:
                 self._compare(name, model)
-            if name != "reward" or not self.other_reward_tokens:
+            if name not in self.other_reward_tokens:
                 specs.append(model.spec)
         self._limits = Limits(
             prompt=config.data.max_prompt_tokens,
@@ -94,15 +96,16 @@ class DataReader:
         return load_tokenizer(model.folder, self._cache) if has_tokenizer(model.folder) else None
 
     def _compare(self, name: str, model: FoundModel) -> None:
-        mine = self._tokenizer
+        mine, graph = self._tokenizer, self._graph
         theirs = mine and self._load(model)
         smaller = model.spec.vocab < self._main.spec.vocab
         if mine is None or theirs is None:
             if smaller:
                 raise vocabulary_error(model, self._main)
-        elif name == "reward" and name not in self._graph.trained:
-            self.other_reward_tokens = smaller or not theirs.understands(mine)
-            self.other_reward_template = theirs.template not in (None, mine.template)
+        elif name in {"reward", *graph.reward_models.values()} - graph.trained.keys():
+            if smaller or not theirs.understands(mine):
+                self.other_reward_tokens.add(name)
+            self.other_reward_template |= theirs.template not in (None, mine.template)
         elif not mine.reads_like(theirs):
             raise InputError(
                 f"{model.key} has another tokenizer than {self._main.key}. The {name} model "

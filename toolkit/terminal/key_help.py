@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from conf.algorithm_keys import CommonOptions
 from conf.keys import Key, Tag, walk
 from conf.schema import KEYS
+from conf.shared_options import SharedOptions
 
 # In the order that a new user needs them. Most topics are a section of the config.
 _TOPICS = {
@@ -57,6 +58,7 @@ def default_of(key: Key) -> str:
 def _keys() -> Iterator[tuple[str, Key]]:
     yield from KEYS.items()
     yield from walk(CommonOptions, "algorithm.")
+    yield from walk(SharedOptions, "algorithm.")
 
 
 def _topic_of(name: str, key: Key) -> str:
