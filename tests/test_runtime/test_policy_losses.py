@@ -13,7 +13,9 @@ from conf.errors import InputError
 from conf.shared_options import SharedOptions
 from runtime.algorithms import distill, grpo, ppo
 from runtime.algorithms.maths import overlong_penalty
+from runtime.devices.live_tensors import LiveTensors
 from runtime.importance import DecoupledLoss
+from runtime.kernels.logprobs import Softmax
 from search.plan.graph_config import build_graph
 from tests.support import models
 from tests.support.references import PROMPTS, gradients_of, tokens, trl_trainer
@@ -203,3 +205,14 @@ def test_a_module_that_builds_on_grpo_keeps_its_own_entropy_coef_until_it_asks_f
         options = compose(["algorithm=mine", *opt_in], [tmp_path]).options
         found = grpo.loss(Batch(keys=keys, lengths=torch.tensor([2]), options=options), output)
         assert mean_of(found["loss"]) == loss
+
+
+def test_the_gradient_of_the_entropy_needs_no_more_memory_than_is_planned():
+    """The planner counts two fp32 copies of the logits for the plain kernel, whatever the loss."""
+    live, by_token = LiveTensors(), torch.ones(8)
+    with live.watching():
+        softmax = Softmax(torch.randn(8, 4096), by_token.long(), 0.7)
+        softmax.statistics(entropy=True, keep=True)
+        forward = live.take_peak()
+        softmax.gradient(*[by_token] * 4, torch.bfloat16)
+    assert live.take_peak() <= forward < 2.01 * 8 * 4096 * 4
