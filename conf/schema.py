@@ -44,9 +44,12 @@ class Config:
             # It only saves work, so a run or a campaign's cell from before it is the same one.
             "optional_calls": Tag.LAUNCH | Tag.JOB,
             "zero_advantage": Tag.LAUNCH | Tag.JOB,
+            # It only offers options. Those that are set are entries of their own.
+            "shared_options": Tag.LAUNCH | Tag.JOB,
         },
     )
-    """`ppo`, `grpo`, `remax`, `dpo`, `sft`, `rm` or your own; `algorithm.NAME` sets an option."""
+    """`ppo`, `grpo`, `dapo`, `gspo`, `cispo`, `remax`, `distill`, `dpo`, `sft`, `rm` or your own;
+    `algorithm.NAME` sets an option."""
     run_dir: str | None = key(None, Tag.LAUNCH | Tag.JOB | Tag.SHARED)
     """The run's folder. Unset: a new one under `runs/`."""
     from_checkpoint: str | None = key(None, Tag.FREE)
@@ -85,6 +88,12 @@ class Config:
         for role, head in ROLES.items():
             if self.models[role].head not in (None, head):
                 raise InputError(f"models.{role}.head is always {head}. Use a role of your own.")
+        for role, model in self.models.items():
+            if model.reward_weight is not None and (role in ROLES or self.head(role) != "reward"):
+                raise InputError(
+                    f"models.{role}.reward_weight is for a reward model with a name of your own "
+                    "and no other head. That of models.reward is reward.model_weight."
+                )
         if self.cluster.devices > MAX_DEVICES:
             raise InputError(
                 f"cluster.nodes={self.cluster.nodes} with cluster.devices_per_node="
@@ -148,11 +157,13 @@ class Config:
     @property
     def options(self) -> dict[str, Any]:
         """What an algorithm's functions get as `batch.options`."""
-        return {"kl_coef": self.train.kl_coef, "dtype": self.dtype, **self.algorithm}
+        of_the_run = {"dtype": self.dtype, "max_new_tokens": self.generation.max_new_tokens}
+        return {"kl_coef": self.train.kl_coef, **of_the_run, **self.algorithm}
 
     def head(self, role: str) -> str:
         """The model's output layer: `lm`, `value` or `reward`."""
-        return self.models[role].head or ROLES.get(role, "lm")
+        model = self.models[role]
+        return model.head or ROLES.get(role, "lm" if model.reward_weight is None else "reward")
 
     def by_key(self) -> dict[str, Any]:
         """The value of every key, by its dotted name."""
@@ -173,8 +184,9 @@ class Config:
         return read_as(path, Config)
 
 
-# Every key. `models.NAME` stands for any role of the user's own, and only those choose a head.
-KEYS = {n: each for n, each in walk(Config) if n not in [f"models.{role}.head" for role in ROLES]}
+_FIXED_BY_ROLE = [f"models.{role}.{name}" for role in ROLES for name in ("head", "reward_weight")]
+# Every key. `models.NAME` stands for any role of the user's own.
+KEYS = {name: each for name, each in walk(Config) if name not in _FIXED_BY_ROLE}
 
 
 def schema_name(name: str) -> str:

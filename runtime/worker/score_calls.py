@@ -88,7 +88,7 @@ class ScoreCalls:
         self._run, self._transport, self._by_batch = run, transport, by_batch
         self._scorers = Scorers.of(config)
         self._pool = RewardPool(config.reward, config.seed)
-        self._totals = RewardTotals(config.reward, has_reward_model=bool(run.graph.reward_model))
+        self._totals = RewardTotals(config.reward, has_reward_model=bool(run.graph.reward_models))
         # The training data's, and then the held-out data's.
         self._texts = [Text(data.folder) for data in run.open_data()]
         self._lock = Lock()

@@ -169,10 +169,6 @@ class Graph:
         parts = (key for c in self.calls.values() if c.kind is Kind.REWARD for key in c.reads)
         return {key: model for key in parts if (model := self.calls[self.writers[key]].model)}
 
-    @property
-    def reward_model(self) -> str | None:
-        return next(iter(self.reward_models.values()), None)
-
     @cached_property
     def retokenized(self) -> dict[str, str]:
         """The retokenize calls, each with the reward model that reads its tokens."""

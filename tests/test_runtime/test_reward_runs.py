@@ -119,6 +119,8 @@ def test_several_reward_models_have_their_own_weights_tokenizers_and_places(
         score = scorer_in_transformers(tmp_path / name)
         own = [score(PROMPTS[n // 2], each["completion"]) for n, each in enumerate(run.samples)]
         assert run.metrics[0][f"reward/models.{name}"] == pytest.approx(sum(own) / 4, abs=1e-4)
+        logged = [each["scores"][f"models.{name}"] for each in run.samples]
+        assert logged == pytest.approx(own, abs=1e-4)
         totals += weight * torch.tensor(own)
     assert [each["reward"] for each in run.samples] == pytest.approx(totals.tolist(), abs=1e-4)
 

@@ -49,7 +49,7 @@ def check_inputs(config: Config, keep_tied: Collection[str] = ()) -> Checked:
             check_rewards(config, workers, each, key)
     check_best_metric(config, graph, rows.get("eval.path"))
     chat = any(each.summary.chat for each in rows.values())
-    retokenize = reader.other_reward_tokens or (chat and reader.other_reward_template)
+    retokenize = bool(reader.other_reward_tokens) or (chat and reader.other_reward_template)
     inputs = Inputs(
         models={name: str(model.folder) for name, model in models.items()},
         random_weights=[name for name, model in models.items() if model.random_weights],
