@@ -188,6 +188,7 @@ def _choose(
     plan, graph = complete_plan(exact.estimator, exact.estimate), problem.graph
     price_file = None if problem.config.plan in NAMED_PLANS else _price_file
     advises = graph.has(Kind.GENERATE) and not graph.staleness.max_age
+    advises = advises and problem.config.train.steps > 0
     gain = partial(staleness_gain, planner.space, plan, price_file) if advises else None
     return ChosenPlan(
         problem=problem,

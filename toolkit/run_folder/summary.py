@@ -69,7 +69,7 @@ def describe(run: Run, status: RunStatus) -> str:
     if config and config.from_checkpoint:
         rows.append(("fork of", config.from_checkpoint))
     rows += _trend(run.metrics, "{name}", "{first:.4g} at the first step, {last:.4g} at the last")
-    rows += _trend(run.evaluations, "held-out", "{name} {first:.4g} at first, {last:.4g} at last")
+    rows += _held_out(run)
     rows += [("kernels", warning) for warning in facts["kernel_warnings"]]
     rows += [("note", note) for note in (*facts["notes"], *facts["learning_warnings"].values())]
     rows += [("export", path) for path in facts["export"].values()]
@@ -86,6 +86,23 @@ def describe(run: Run, status: RunStatus) -> str:
         again = run.resume_command if config else "the same launch command, with this run_dir"
         lines.append(f"Go on with: {again}")
     return "\n".join(lines)
+
+
+def _held_out(run: Run) -> list[tuple[str, str]]:
+    """The trend; or of a single evaluation, the main scores, also of each set and source."""
+    if len(lines := list(read_journal(run.evaluations))) != 1:
+        text = "{name} {first:.4g} at first, {last:.4g} at last"
+        return _trend(run.evaluations, "held-out", text)
+    [line], rows = lines, []
+    passes = [name for name in line if name.startswith("pass@")]
+    names = dict.fromkeys(["reward", *passes[:1], *passes[-1:], "loss", "accuracy"])
+    for prefix in (
+        n.removesuffix("response_length") for n in line if n.endswith("response_length")
+    ):
+        scores = [f"{n} {line[prefix + n]:.4g}" for n in names if line.get(prefix + n) is not None]
+        if scores:
+            rows.append(("held-out", "  ".join(filter(None, [prefix.removesuffix("/"), *scores]))))
+    return rows
 
 
 def _trend(journal: Path, label: str, text: str) -> list[tuple[str, str]]:
