@@ -77,7 +77,7 @@ def another_value(name):
         return ["--a"] if isinstance(declared.default, list) else {"name": "a"}
     if isinstance(declared.default, int | float):
         return not declared.default if declared.type is bool else declared.default + 1
-    return "1"
+    return 1 if declared.type == int | None else "1"
 
 
 def test_a_key_cannot_be_declared_without_its_tags_and_meaning():
@@ -161,7 +161,7 @@ def test_a_role_of_the_users_own_has_the_keys_of_any_model(tmp_path):
     ("override", "message"),
     [
         ("models.teachr.path=a", "Did you mean models.teacher.path"),
-        ("models.judge.path=a", r"ppo use actor, critic, teacher, and no `judge`\.$"),
+        ("models.judge.path=a", r"ppo use actor, critic, teacher, and no `judge`\. For a further"),
         ("models.teacher.pth=a", "Did you mean models.teacher.path"),
         ("models.critc.lr=1", "Did you mean models.critic.lr"),
         ("models.teacher.lr=-1", "models.teacher.lr=-1.0 must be at least 0"),

@@ -68,7 +68,7 @@ def mean_of(found):
 
 @pytest.fixture(scope="module")
 def actor(tmp_path_factory):
-    return models.save_tiny(tmp_path_factory.mktemp("actor"))
+    return models.save_tiny(tmp_path_factory.mktemp("actor"), eos_token_id=[2, 14, 15])
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -104,6 +104,7 @@ def test_loss_and_gradient_match_trl_on_the_batch_that_trl_drew(tmp_path, actor,
     output = models.outputs(model, [tokens(each) for each in PROMPTS for _ in range(3)], answers)
     keys = {"reward": torch.tensor(reward(answers)), "ended": drawn["completion_mask"].any(1)}
     assert min(lengths) < LIMIT == max(lengths) and keys["ended"].all() != ("mask_cut" in case)
+    assert keys["ended"].sum() >= 6
     # As if the actor had moved since, so that the clips bind and the KL is not zero.
     names = {correction.sampler: "sampling", "old_logprobs": "old", "ref_logprobs": "ref"}
     for key, name in names.items():
