@@ -2,7 +2,7 @@
 
 import ast
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
@@ -15,8 +15,9 @@ from conf.schema import Config
 from runtime.data.rows import Rows
 from runtime.data.text import Text
 from runtime.rewards.answers import is_words
+from runtime.rewards.arguments import check_kwargs, check_no_column
 from runtime.rewards.builtin import ANSWER_COLUMNS, expected_answers
-from runtime.rewards.function import TRL_ARGUMENTS, VERL_ARGUMENTS
+from runtime.rewards.function import BATCH_ARGUMENTS, TRL_ARGUMENTS, VERL_ARGUMENTS
 from runtime.rewards.imports import PACKAGES
 from runtime.rewards.pool import argument_names, describe, make_samples
 from runtime.rewards.process import CallError, RewardWorker, by_process
@@ -107,6 +108,9 @@ def load_rewards(config: Config, graph: Graph) -> Iterator[dict[RewardSpec, Rewa
         for group in by_process(specs):
             worker = stack.enter_context(closing(RewardWorker(group, config.reward, seed=0)))
             workers |= dict.fromkeys(worker.signatures(), worker)
+        if workers:
+            signatures = {spec: worker.signatures()[spec] for spec, worker in workers.items()}
+            check_kwargs(config.reward.kwargs, signatures)
         yield workers
 
 
@@ -116,28 +120,40 @@ def check_rewards(
     """Checks that the functions work on the data that the config key `key` names."""
     alone = len(workers) == 1 and not reward_weights(config)
     for spec, worker in workers.items():
-        _check_columns(spec, worker.signatures()[spec], rows, key)
+        _check_columns(spec, worker.signatures()[spec], rows, key, config.reward.kwargs)
         if spec.checks_answers:
             _check_truths(spec, rows, key, every=alone or config.reward.on_none == "invalid")
     if config.reward.try_first:
         for spec, worker in workers.items():
-            _try(config, spec, worker, rows)
+            scored = [_try(config, spec, worker, rows, row) for row in rows.part_starts]
+            if not spec.checks_answers and not any(scored):
+                warn(
+                    f"reward.fn={spec} gave None in its trial on {rows.record(0).place}. Unless "
+                    "it is meant for other rows, check that it returns its score."
+                )
 
 
-def _check_columns(spec: RewardSpec, signature: dict[str, Any], rows: Rows, key: str) -> None:
+def _check_columns(
+    spec: RewardSpec, signature: dict[str, Any], rows: Rows, key: str, kwargs: Collection[str]
+) -> None:
     columns = argument_names(rows.summary.columns)
+    check_no_column(kwargs, columns, key)
     offered = {
         "trl": {*TRL_ARGUMENTS, *columns},
         "verl": {*VERL_ARGUMENTS, *columns},
-        "verl_batch": {f"{name}s" for name in VERL_ARGUMENTS},
+        "verl_batch": {*BATCH_ARGUMENTS},
     }[signature["form"]]
     for name in signature["required"]:
-        if name not in offered:
+        if name not in offered and name not in kwargs:
             advice = " Rename the truth's column." if name in ANSWER_COLUMNS else ""
             raise InputError(
                 f"reward.fn={spec} needs the argument {name}, and {key} has no such column. Its "
                 f"other columns: {', '.join(rows.summary.columns) or 'none'}."
-                + (advice or suggestion(name, offered))
+                + (
+                    advice
+                    or suggestion(name, offered)
+                    or f" For one value, set reward.kwargs.{name}."
+                )
             )
     if "ground_truth" in signature["required"] and columns.keys().isdisjoint(ANSWER_COLUMNS):
         warn(
@@ -177,10 +193,10 @@ def _check_truths(spec: RewardSpec, rows: Rows, key: str, *, every: bool) -> Non
         )
 
 
-def _try(config: Config, spec: RewardSpec, worker: RewardWorker, rows: Rows) -> None:
-    """One call on the first row. The made-up answer is its ground truth, where it has one."""
+def _try(config: Config, spec: RewardSpec, worker: RewardWorker, rows: Rows, row: int) -> bool:
+    """One call on the row, and False if it gives None. The answer is the ground truth, if any."""
     text = Text(rows.folder)
-    [sample] = make_samples(text, [0], [[]])
+    [sample] = make_samples(text, [row], [[]])
     completion = [*expected_answers(sample["columns"]), "42"][0]
     sample |= {"completion": completion, "ids": text.encode(completion)}
     one_by_one = worker.signatures()[spec]["form"] == "verl" or spec.kind == "classifier"
@@ -196,9 +212,5 @@ def _try(config: Config, spec: RewardSpec, worker: RewardWorker, rows: Rows) -> 
         if config.reward.on_error == "stop":
             raise InputError(message) from None
         warn(message)
-        return
-    if not spec.checks_answers and all(math.isnan(each["score"]) for each in reply["scores"]):
-        warn(
-            f"reward.fn={spec} gave None in its trial on {rows.record(0).place}. Unless "
-            "it is meant for other rows, check that it returns its score."
-        )
+        return True
+    return not all(math.isnan(each["score"]) for each in reply["scores"])
