@@ -26,8 +26,9 @@ def _choices(override: str) -> list[str]:
     if override.startswith("run_dir="):
         return [override]
     name, _, given = override.partition("=")
-    # Hydra would read these as numbers or booleans and spell them anew, or escape their colons.
-    if takes_text(name.lstrip("+")) and re.fullmatch(r"[\w~/@:*.+-]+(,[\w~/@:*.+-]+)+", given):
+    is_text = takes_text(name.lstrip("+"))
+    # Hydra would read these as numbers or booleans and spell them anew, or refuse them.
+    if is_text and re.fullmatch(r"[\w~/@:*.+-]+(,[\w~/@:*.+-]+)+", given):
         return [f"{name}={each}" for each in given.split(",")]
     try:
         parsed = OverridesParser.create().parse_override(override)
@@ -39,4 +40,7 @@ def _choices(override: str) -> list[str]:
         raise InputError(f"{override}: a sweep lists its values, as in a,b,c or range(1,4).")
     if not (values := list(islice(parsed.sweep_string_iterator(), _MAX_RUNS + 1))):
         raise InputError(f"{override} has no values.")
+    if is_text:  # Text bypasses the grammar, so its colons must not stay escaped.
+        plain = zip(parsed.sweep_iterator(), values, strict=False)
+        values = [each if isinstance(each, str) else spelled for each, spelled in plain]
     return [f"{name}={value}" for value in values]
