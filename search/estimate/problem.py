@@ -22,7 +22,7 @@ GB = 1e9
 # A run that has more samples than this is priced by the whole data set.
 _MAX_SAMPLES_FOLLOWED = 1_000_000
 # So many rows stand for data sets that are drawn by weights.
-_WEIGHTED_DRAWS = 100_000
+_WEIGHTED_DRAWS = 10_000
 # A call that skips all its samples still reduces gradients and updates the weights.
 _LEAST_WORKED = 0.1
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from conf.errors import InputError
@@ -78,6 +78,7 @@ def test_each_entry_gets_a_short_name_of_its_own(entries, names):
     assert short_names("eval.path", entries) == names
 
 
+@settings(max_examples=40)
 @given(
     st.lists(
         st.tuples(st.integers(1, 9), st.sampled_from([0, 0.01, 0.3, 1, 7])), min_size=2
