@@ -31,6 +31,8 @@ _FOREIGN_NAMES = {
     "data.chat_template_kwargs": "apply_chat_template_kwargs enable_thinking",
     "reward.fn": "reward_funcs custom_reward_function.path custom_reward_function.name",
     "reward.weights": "reward_weights",
+    "reward.kwargs": "reward_kwargs",
+    "data.weights": "probabilities interleave_probs",
     "generation.max_new_tokens": "max_completion_length max_response_length response_length "
     "max_tokens",
     "generation.samples_per_prompt": "num_generations rollout.n rloo_k num_return_sequences",
@@ -83,7 +85,7 @@ _FOREIGN_NAMES = {
 # Names that no key matches one to one.
 _ADVICE = {
     "Choose the algorithm, as in algorithm=grpo.": "adv_estimator",
-    "Set train.steps: a pass over the data takes its rows / train.batch_size steps.": (
+    "Set train.passes, the passes over the data, or else train.steps.": (
         "total_epochs num_train_epochs num_epochs total_episodes"
     ),
     "Set train.batch_size, the rows of a whole step. The plan divides them.": (

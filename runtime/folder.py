@@ -25,6 +25,8 @@ class Inputs:
     # Folders of tokenized rows.
     data: str
     eval_data: str | None = None
+    # For each entry on the Hub, the one that names the commit that was fetched.
+    hub_data: dict[str, str] = field(default_factory=dict)
     # The reward model's tokenizer is not the actor's.
     retokenize: bool = False
     end_tokens: list[int] = field(default_factory=list)

@@ -20,6 +20,7 @@ from toolkit.inputs.defaults import with_defaults
 from toolkit.inputs.held_out_metrics import check_best_metric
 from toolkit.inputs.hub import Need
 from toolkit.inputs.models import TINY, check_models, explaining_os_errors, find_model
+from toolkit.inputs.passes import with_steps
 from toolkit.inputs.user_code import check_algorithm, check_rewards, load_rewards
 
 
@@ -31,6 +32,12 @@ class Checked:
     graph: Graph
     specs: dict[str, ModelSpec]
     inputs: Inputs
+
+    def __post_init__(self) -> None:
+        # Here, since a campaign gives one check's result the config of each of its cells.
+        if self.config.train.passes:
+            order = Rows(self.inputs.data).order
+            object.__setattr__(self, "config", with_steps(self.config, order))
 
 
 @explaining_os_errors()
@@ -45,6 +52,8 @@ def check_inputs(config: Config, keep_tied: Collection[str] = ()) -> Checked:
         models = check_models(config, graph, keep_tied)
         reader = DataReader(config, graph, models)
         rows = _read_rows(config, reader)
+        data = next(iter(rows.values()))
+        config = with_steps(config, data.order)
         for key, each in rows.items():
             check_rewards(config, workers, each, key)
     check_best_metric(config, graph, rows.get("eval.path"))
@@ -55,8 +64,9 @@ def check_inputs(config: Config, keep_tied: Collection[str] = ()) -> Checked:
         random_weights=[name for name, model in models.items() if model.random_weights],
         used_vocab=reader.used_vocab,
         untied=[name for name, model in models.items() if model.untied],
-        data=str(next(iter(rows.values())).folder),
+        data=str(data.folder),
         eval_data=str(rows["eval.path"].folder) if config.eval.path else None,
+        hub_data=reader.hub_data,
         retokenize=retokenize or reward_reads_text(config),
         # Synthetic answers run to their full length, so that benchmarks compare.
         end_tokens=[] if config.data.path == SYNTHETIC else reader.end_tokens,

@@ -73,11 +73,15 @@ def _explain(entry: HubEntry, error: Exception) -> str:
     from datasets.exceptions import DatasetGenerationError
 
     cause = error.__cause__ if isinstance(error, DatasetGenerationError) else None
-    text = " ".join(str(cause or error).partition("Example of usage")[0].split()).rstrip(".")
+    text = " ".join(str(cause or error).partition("Example of usage")[0].split()).rstrip(".!")
     if isinstance(error, FileNotFoundError):
         advice = "Check the name, and HF_TOKEN if the data set is private or gated."
-    elif isinstance(error, ValueError) and "config" in text.lower():
+    elif text.startswith("Instruction"):
+        advice = "Choose a slice that has rows."
+    elif text.startswith(("BuilderConfig", "Config name")):
         advice = f"Write hf:{entry.name}:CONFIG:SPLIT."
+    elif isinstance(error, DatasetGenerationError | RuntimeError):  # Bad files, or a script.
+        advice = "Download its data files, and name those."
     else:
         advice = "Launch where the Hub can be reached, or name a folder that save_to_disk wrote."
     return f"{text or type(error).__name__}. {advice}"

@@ -247,6 +247,12 @@ def _check_same_run(state: RunState, checked: Checked, changes: dict[str, str]) 
         refused += [
             text for n, text in changes.items() if n.startswith("data.") and n != "data.path"
         ]
+        began = before.hub_data if before else {}
+        refused += [
+            f"{entry} was {pinned}, which gives the run's rows"
+            for entry, pinned in began.items()
+            if inputs.hub_data.get(entry, pinned) != pinned
+        ]
     if refused:
         raise InputError(
             f"{run.path} has trained to step {state.saved_step}, and this launch differs in "

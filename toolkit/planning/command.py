@@ -17,6 +17,7 @@ from slurm.once import run_once
 from toolkit.inputs.check import check_data_for_planning, reward_reads_text
 from toolkit.inputs.defaults import with_defaults
 from toolkit.inputs.models import find_specs
+from toolkit.inputs.passes import with_planned_steps
 from toolkit.planning import comparison, selection
 from toolkit.planning.chosen_plan import ChosenPlan
 from toolkit.planning.comparison import Setting
@@ -87,7 +88,8 @@ def plan_for(config: Config) -> ChosenPlan:
     selection.check_plan_input(config, graph, specs)
     lengths = config.workload.prompt_tokens, config.workload.response_tokens
     given = lengths[0] and (lengths[1] or graph.data == "prompts")
-    rows = None if given else check_data_for_planning(config)
+    rows = check_data_for_planning(config) if config.train.passes or not given else None
+    config, rows = with_planned_steps(config, rows), None if given else rows
     profile = selection.find_profile(config, graph, specs) or _first_profile(config, graph, specs)
     return selection.choose_plan(config, graph, specs, profile, rows)
 
