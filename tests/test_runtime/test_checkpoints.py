@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from runtime.checkpoint.manifest import published
-from tests.support.models import save_tiny
+from tests.support.checkpoints import ppo_keys
 from tests.support.runs import at, difference, train
 
 SPREAD = {"actor_gen": at(dp=4), "actor_train": at(dp=2, tp=2), "rest": at(1, pp=2, offload=True)}
@@ -22,22 +22,7 @@ def loss(batch, output):
 
 @pytest.fixture(scope="module")
 def keys(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("inputs")
-    (folder / "rows.txt").write_text("\n".join("abcdefghij"))
-    return {
-        "models.actor.path": save_tiny(folder / "actor", tie_word_embeddings=True),
-        "data.path": folder / "rows.txt",
-        "reward.fn": "letters",
-        "train.batch_size": 4,
-        "generation.max_new_tokens": 6,
-        "generation.samples_per_prompt": 2,
-        "train.steps": 6,
-        "train.lr": 1e-3,
-        "train.eps": 1e-3,
-        "train.ref_ema": 0.1,
-        "algorithm.kl_target": 0.5,
-        "algorithm.kl_horizon": 16,
-    }
+    return ppo_keys(tmp_path_factory.mktemp("inputs"))
 
 
 @pytest.fixture(scope="module")

@@ -107,6 +107,7 @@ def test_a_checkpoint_that_is_pruned_meanwhile_is_still_exported(released, monke
     assert files_in(released / "exports/step-2")[weights] == files_in(released / "export")[weights]
 
 
+@pytest.mark.soak
 def test_the_runs_chat_template_is_exported_without_the_cache(ranks, keys, tmp_path):
     keys = keys | {"data.chat_template": "plain", "data.as_chat": True, "train.steps": 1}
     run = trained(ranks, tmp_path / "run", keys | {"cache_dir": tmp_path / "cache"}).folder

@@ -15,7 +15,7 @@ from tests.support.checkpoints import (
     write,
 )
 from tests.support.models import save_tiny
-from tests.support.runs import at, difference
+from tests.support.runs import at, difference, lines
 from tests.support.shared import ROOT
 from toolkit.launch import main
 from toolkit.run_folder.state import RunState
@@ -43,7 +43,7 @@ def assert_goes_on_as(fork, source, step, tolerance=0):
         assert difference(fork.saved(model), source.saved(model)) <= tolerance
 
 
-@pytest.mark.parametrize("links", [True, False], ids=["one file system", "two"])
+@pytest.mark.parametrize("links", [True, pytest.param(False, marks=pytest.mark.soak)])
 def test_an_unchanged_fork_is_the_unbroken_run_and_outlives_its_source(
     ranks, keys, source, tmp_path, monkeypatch, links
 ):
@@ -66,6 +66,7 @@ def test_an_unchanged_fork_is_the_unbroken_run_and_outlives_its_source(
     assert sorted(os.listdir(run.checkpoints)) == ["step-3", "step-4"]
 
 
+@pytest.mark.soak
 def test_a_fork_takes_another_plan_and_leaves_its_source_alone(ranks, keys, source, tmp_path):
     before = files_in(source.folder.path)
     fork = trained(ranks, tmp_path, keys | from_step(source, 1), {"rest": at(dp=2, pp=2)})
@@ -83,6 +84,7 @@ def test_a_fork_takes_other_data_rows_rate_and_algorithm(ranks, keys, source, tm
     assert difference(fork.saved("actor"), source.saved("actor", step=3)) == 0
 
 
+@pytest.mark.soak
 def test_a_fork_with_another_seed_keeps_a_random_reference(ranks, tmp_path):
     keys = {"algorithm": "grpo", "train.batch_size": 2, "generation.max_new_tokens": 4}
     keys |= {"train.lr": 0, "train.steps": 1}
@@ -93,6 +95,7 @@ def test_a_fork_with_another_seed_keeps_a_random_reference(ranks, tmp_path):
         assert run.column("kl") == [pytest.approx(0, abs=1e-9)]
 
 
+@pytest.mark.soak
 def test_a_fork_keeps_begun_answers_only_for_the_same_rows(ranks, keys, tmp_path):
     keys = keys | {"generation.slices": 2, "train.steps": 2}
     source = trained(ranks, tmp_path / "source", keys | EVERY_STEP)
@@ -102,9 +105,17 @@ def test_a_fork_keeps_begun_answers_only_for_the_same_rows(ranks, keys, tmp_path
     assert other.column("staleness") == [0] != source.column("staleness")[1:]
 
 
-def test_a_released_checkpoint_is_forked(ranks, tmp_path, monkeypatch):
-    from tests.support.runs import lines
+def test_a_fork_with_no_steps_evaluates_its_checkpoint(ranks, keys, tmp_path):
+    keys = keys | {"eval.path": keys["data.path"], "eval.every_steps": 1, "generation.slices": 2}
+    source = trained(ranks, tmp_path / "source", keys | EVERY_STEP | {"train.steps": 2})
+    alone = from_step(source, 1) | {"train.steps": 0, "data.path": None, "models.actor.path": None}
+    fork = trained(ranks, tmp_path / "fork", keys | alone)
+    assert fork.evaluations == [source.evaluations[1]] and not fork.metrics
+    assert RunState(fork.folder).finished and not os.listdir(fork.folder.checkpoints)
 
+
+@pytest.mark.soak
+def test_a_released_checkpoint_is_forked(ranks, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "tests/stored/format-1", tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     keys = dict(each.split("=") for each in (tmp_path / "keys.txt").read_text().split())

@@ -64,6 +64,7 @@ def test_the_best_step_outlives_pruning_a_resume_and_a_lost_journal(ranks, tmp_p
     assert files_in(tmp_path / "best") == own_export
 
 
+@pytest.mark.soak
 def test_a_step_that_is_rolled_back_is_no_longer_the_best(ranks, tmp_path):
     keys = keys_for(tmp_path, "0, 1, 2, 7") | {"checkpoint.keep": 2, "checkpoint.every_steps": 1}
     run = trained(ranks, tmp_path / "run", keys)
@@ -75,12 +76,12 @@ def test_a_step_that_is_rolled_back_is_no_longer_the_best(ranks, tmp_path):
 
 
 def test_a_former_best_goes_when_a_saved_step_beats_it(ranks, tmp_path):
-    keys = keys_for(tmp_path, "0, 1, 2") | {"checkpoint.every_steps": 1, "train.steps": 3}
-    (tmp_path / "reward.py").write_text(REWARD % "0, 1, 2, 0")
+    keys = keys_for(tmp_path, "0, 1, 2, 0") | {"checkpoint.every_steps": 1}
     run = trained(ranks, tmp_path / "run", keys | {"checkpoint.final": False})
     assert kept(run) == [2]
 
 
+@pytest.mark.soak
 def test_a_metric_without_a_value_is_reported(ranks, tmp_path):
     ranks.output()
     run = trained(ranks, tmp_path / "run", keys_for(tmp_path, "None, None"))

@@ -121,7 +121,8 @@ def check_models(
                 spec = model.spec.with_head(tied=False)
                 model = models[name] = replace(model, spec=spec, untied=True)
         check_weights(model.key, model.folder, model.spec, may_lack_head=name in graph.trained)
-    if config.train.ref_ema and _tensors(models["ref"]) != _tensors(models["actor"]):
+    follows = config.train.ref_ema and "ref" in models
+    if follows and _tensors(models["ref"]) != _tensors(models["actor"]):
         raise InputError(
             f"train.ref_ema averages the actor into the reference, and {models['ref'].key} has "
             "tensors of other sizes. Unset one of the two keys."

@@ -67,7 +67,7 @@ def take_start(checked: Checked, run: Run) -> None:
         return
     _check_fits(checked, origin)  # A campaign checks only one of several cells beforehand.
     manifest = origin.manifest
-    if not _has_same_rows(checked, origin):
+    if not (checked.config.train.steps and _has_same_rows(checked, origin)):
         manifest = replace(manifest, begun={})
     if origin.folder == (start := run.checkpoints / START):
         write_manifest(start, manifest)

@@ -9,6 +9,7 @@ from conf.cluster_keys import slurm_seconds
 from conf.errors import warn
 from conf.files import write_atomically
 from conf.schema import Config
+from runtime.checkpoint.start import start_step
 from search.plan.plan import Prediction, load_plan
 from slurm import batch, request
 from slurm.batch import Job
@@ -41,7 +42,8 @@ def wanted_memory_gb(predicted: Prediction) -> float:
 def training_job(config: Config, run: Run, predicted: Prediction) -> Job:
     cluster, host_gb = config.cluster, predicted.host_memory_gb_per_node
     # A resumed run catches up too, if it has to drop its begun answers.
-    work = predicted.run_seconds(config.train.steps - run.saved_step) + predicted.save_seconds
+    steps = max(0, config.train.steps - (run.saved_step or start_step(config)))
+    work = predicted.run_seconds(steps) + predicted.save_seconds
     asked = slurm_seconds(cluster.time) if cluster.time else 1.5 * work + _START_SECONDS
     too_short = cluster.least_time and asked < slurm_seconds(cluster.least_time)
     time = cluster.time if cluster.time and not too_short else batch.time_for(cluster, asked)

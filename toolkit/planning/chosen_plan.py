@@ -7,12 +7,14 @@ from functools import cached_property
 from typing import Any
 
 from conf.errors import InputError
+from runtime.checkpoint.start import start_step
 from search.estimate.prediction import Peak
 from search.estimate.problem import GB, Problem
 from search.plan.graph import RESPONSES_PER_ROW, Kind
 from search.plan.kernels import candidates, differences, expected
 from search.plan.plan import Plan
 from search.staleness_gain import StalenessGain
+from toolkit.planning.disk import DiskUse
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,8 +107,17 @@ class ChosenPlan:
         )
 
     @property
+    def steps(self) -> int:
+        """Those that the run trains itself: a fork's begin after its checkpoint."""
+        return max(0, self.problem.config.train.steps - start_step(self.problem.config))
+
+    @property
+    def disk(self) -> DiskUse:
+        return DiskUse.of(self.problem.config, self.problem.graph, self.problem.specs, self.plan)
+
+    @property
     def hours(self) -> float:
-        return self.plan.predicted.run_seconds(self.problem.config.train.steps) / 3600
+        return self.plan.predicted.run_seconds(self.steps) / 3600
 
     @property
     def gpu_hours(self) -> float:
@@ -128,7 +139,7 @@ class ChosenPlan:
             "order": list(self.plan.order),
             "nodes": config.cluster.nodes,
             "devices": self.problem.devices,
-            "steps": config.train.steps,
+            "steps": self.steps,
             "hours": self.hours,
             "slices": staleness.slices,
             "lag": staleness.lag,
@@ -139,6 +150,9 @@ class ChosenPlan:
             "device_memory_gb": self.problem.memory_bytes / GB,
             "memory_gb": predicted.peak_memory_gb,
             "host_memory_gb_per_node": predicted.host_memory_gb_per_node,
+            "disk_gb": self.disk.total_bytes / GB,
+            "checkpoint_gb": self.disk.checkpoint_bytes / GB,
+            "export_gb": self.disk.export_bytes / GB,
             "profile": predicted.profile,
             "hardware": self.problem.profile.hardware,
             "proposals": self.proposals,

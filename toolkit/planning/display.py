@@ -42,6 +42,7 @@ def show(choice: ChosenPlan) -> None:
     console.print(_timeline(choice, spans, letters))
     for line in [
         *_verdict(choice, spans),
+        *_disk(choice),
         *_staleness(choice),
         *(f"Note: {note}" for note in choice.notes),
     ]:
@@ -118,7 +119,7 @@ def _timeline(choice: ChosenPlan, spans: Sequence[Span], letters: dict[str, str]
 
 def _verdict(choice: ChosenPlan, spans: Sequence[Span]) -> list[str]:
     predicted, problem, peak = choice.plan.predicted, choice.problem, choice.peak
-    step, steps = predicted.step_seconds, problem.config.train.steps
+    step, steps = predicted.step_seconds, choice.steps
     others = [
         f"{name} {duration(seconds)} ({seconds / step:.2f}×)"
         if seconds
@@ -145,12 +146,19 @@ def _verdict(choice: ChosenPlan, spans: Sequence[Span]) -> list[str]:
 
 def _evaluations(choice: ChosenPlan) -> list[str]:
     predicted, problem = choice.plan.predicted, choice.problem
-    if not (count := predicted.evaluations(problem.config.train.steps)):
+    if not (count := predicted.evaluations(choice.steps)):
         return []
     rows = held_out_rows(problem)
     size = _count(rows, "row") if rows else "one batch, as the held-out rows were not read"
     each = duration(predicted.eval_seconds)
     return [f"That includes {_count(count, 'evaluation')} of {size}, at {each} each."]
+
+
+def _disk(choice: ChosenPlan) -> list[str]:
+    if not (disk := choice.disk).total_bytes:
+        return []
+    shortage = disk.shortage(choice.problem.config.run_dir)
+    return [disk.describe(), *([f"Warning: {shortage}"] if shortage else [])]
 
 
 def _staleness(choice: ChosenPlan) -> list[str]:
