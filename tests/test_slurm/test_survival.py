@@ -111,6 +111,44 @@ def test_a_run_from_the_user_s_own_script_stays_in_its_allocation(unbroken):
     assert all(line["realloc_bytes"] for line in lines(unbroken.path / "metrics.jsonl"))
 
 
+@pytest.mark.soak
+def test_a_queued_fork_outlives_its_source_and_keeps_its_best_through_faults(
+    cluster, unbroken, tmp_path
+):
+    source, run = tmp_path / "source", GatedRun(tmp_path)
+    shutil.copytree(unbroken.path, source)
+    keys = (f"from_checkpoint={source}/checkpoints/step-10", "checkpoint.keep=1")
+    keys += ("eval.path=letters", "eval.max_rows=8", "eval.every_steps=1")
+    run.hold_at(3)  # It counts the fork's own steps.
+    with cluster.queue_held():
+        job = submit(run, *keys, "checkpoint.keep_best=reward")
+        shutil.rmtree(source)
+        assert status_of(run.path)["step"] == 10
+
+    def reach(steps):
+        run.hold_at(steps)
+        wait_for(cluster, run, job, lambda: len(lines(run.path / "metrics.jsonl")) >= steps)
+
+    reach(3)
+    os.kill(run.pid(0), signal.SIGKILL)
+    reach(5)
+    toolkit("export", run.path, "step=best", f"to={tmp_path}/meanwhile")
+    cluster.ask("scontrol", "requeue", job)
+    reach(7)
+    assert f"--resume {run.path}" in toolkit("stop", run.path).stdout
+    run.release()
+    job = json.loads(launch("--resume", run.path, "json=true", env=run.env, cwd="/").stdout)["job"]
+    wait_for_end(cluster, run, job)
+
+    assert run.weights() == unbroken.weights()
+    scores = {line["step"]: line["reward"] for line in lines(run.path / "eval.jsonl")}
+    assert list(scores) == list(range(10, 21))
+    best = max(range(11, 21), key=scores.get)
+    assert status_of(run.path)["best_step"] == best
+    assert set(os.listdir(run.path / "checkpoints")) == {f"step-{best}", "step-20"}
+    assert_whole(run.path / "checkpoints")
+
+
 @pytest.mark.slurm
 def test_one_run_suffers_every_fault_and_ends_as_the_unbroken_one(cluster, unbroken, tmp_path):
     run = GatedRun(tmp_path)
