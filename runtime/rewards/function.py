@@ -57,7 +57,7 @@ class Function:
 
     def __call__(self, samples: list[Sample], state: dict[str, Any]) -> dict[str, Any]:
         """The `scores` by sample, and the `metrics` and `extras` that the function logged."""
-        log = _Log()
+        log = _LoggingHooks()
         if self.form == "verl":
             values = [
                 self._invoke(self._required_columns(each) | _verl_arguments(each))
@@ -89,7 +89,7 @@ class Function:
             return self._call(**arguments)
 
 
-class _Log:
+class _LoggingHooks:
     """TRL's logging hooks, for one call."""
 
     def __init__(self) -> None:
@@ -121,7 +121,9 @@ def _find(kind: str, source: str, member: str, reads_prompt: bool) -> Callable[.
     return found
 
 
-def _trl_arguments(samples: list[Sample], state: dict[str, Any], log: _Log) -> dict[str, Any]:
+def _trl_arguments(
+    samples: list[Sample], state: dict[str, Any], log: _LoggingHooks
+) -> dict[str, Any]:
     def completion(sample: Sample) -> Any:
         if isinstance(sample["prompt"], str):
             return sample["completion"]

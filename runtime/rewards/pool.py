@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from conf.sections import Reward
-from runtime.data.columns import plain_name
+from runtime.data.columns import cell, plain_name
 from runtime.data.text import Text
 from runtime.rewards.function import Sample, Scores
 from runtime.rewards.process import (
@@ -193,7 +193,7 @@ def make_samples(
             "row": row,
             "place": records[row].place,
             "prompt": records[row].prompt,
-            "columns": {each: records[row].columns.get(name) for each, name in names.items()},
+            "columns": {each: cell(records[row].columns, name) for each, name in names.items()},
             "ids": ids,
             "completion": text.completion(ids),
         }

@@ -40,6 +40,12 @@ def check(space, names, **kwargs):
     return space.check("grpo", ROWS, reward__fn=functions, reward__kwargs=kwargs)
 
 
+def check_list(space, rows):
+    files = [str(save_rows(space.folder / f"{name}.jsonl", [row])) for name, row in rows.items()]
+    function = f"{space.folder}/own.py:doubled"
+    return check_inputs(space.config("grpo", data__path=files, reward__fn=function))
+
+
 def test_each_function_gets_a_copy_of_the_arguments_that_it_takes(space, caplog):
     names = ["scaled", "compute_score", "loose", "plain"]
     checked = check(space, names, scale=1000, offset=100, seen=[], bonus=10)
@@ -65,9 +71,14 @@ def test_an_argument_that_cannot_arrive_is_refused(space, names, kwargs, message
     assert message in str(caught.value) and "\n" not in str(caught.value)
 
 
+def test_entries_may_spell_a_column_in_different_ways(space):
+    rows = {"first": {"prompt": "a", "level": 1}, "second": {"question": "b", "Level": 2}}
+    checked = check_list(space, rows)
+    with closing(pool_of(checked.config, checked.inputs)) as pool:
+        assert list(pool.score(checked.inputs.data, [0, 1], [[7], [8]])[0]) == [2, 4]
+
+
 def test_a_function_is_tried_on_each_entry_of_a_list(space):
     rows = {"first": {"prompt": "a", "level": 1}, "second": {"question": "b"}}
-    files = [str(save_rows(space.folder / f"{name}.jsonl", [row])) for name, row in rows.items()]
-    config = space.config("grpo", data__path=files, reward__fn=f"{space.folder}/own.py:doubled")
     with pytest.raises(InputError, match=r"doubled failed on .* second\.jsonl line 1: TypeError"):
-        check_inputs(config)
+        check_list(space, rows)

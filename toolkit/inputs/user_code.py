@@ -12,6 +12,7 @@ from typing import Any
 from conf.errors import InputError, suggestion, warn
 from conf.log import log
 from conf.schema import Config
+from runtime.data.columns import cell
 from runtime.data.rows import Rows
 from runtime.data.text import Text
 from runtime.rewards.answers import is_words
@@ -173,9 +174,7 @@ def _check_truths(spec: RewardSpec, rows: Rows, key: str, *, every: bool) -> Non
         )
     for row in range(len(rows)):
         record = rows.record(row)
-        truths = expected_answers(
-            {name: record.columns.get(columns.get(name, name)) for name in ANSWER_COLUMNS}
-        )
+        truths = expected_answers({name: cell(record.columns, name) for name in ANSWER_COLUMNS})
         if truths and not every:
             return
         if not truths and every:
