@@ -1,0 +1,43 @@
+"""A run's metrics as W&B's history: one row for each step, with its held-out metrics."""
+
+from pathlib import Path
+
+from conf.schema import Config
+from toolkit.run_folder.metrics import Line, read_journal
+from toolkit.run_folder.run import Run
+
+Row = dict[str, float]
+
+
+def complete_rows(run: Run, config: Config) -> dict[int, Row]:
+    """The rows by step, in order. W&B cannot add to a row, so the last waits for its evaluation."""
+    before, evaluations = None, _by_step(run.evaluations, "eval/")
+    while evaluations != before:  # The two files must be seen as of one moment.
+        trained = _by_step(run.metrics)
+        before, evaluations = evaluations, _by_step(run.evaluations, "eval/")
+    if trained and (last := max(trained)) not in evaluations and _evaluates_after(config, last):
+        del trained[last]
+    steps = sorted(trained.keys() | evaluations.keys())
+    return {step: trained.get(step, {}) | evaluations.get(step, {}) for step in steps}
+
+
+def retrained_steps(run: Run) -> list[int]:
+    """The steps that were lost in a rollback to a checkpoint."""
+    return sorted(_by_step(run.superseded / run.metrics.name))
+
+
+def _by_step(journal: Path, prefix: str = "") -> dict[int, Row]:
+    return {line["step"]: _numbers(line, prefix) for line in read_journal(journal)}
+
+
+def _numbers(line: Line, prefix: str) -> Row:
+    return {
+        prefix + name: value
+        for name, value in line.items()
+        if isinstance(value, int | float) and name not in ("step", "format")
+    }
+
+
+def _evaluates_after(config: Config, step: int) -> bool:
+    due = step % config.eval.every_steps == 0 or step == config.train.steps
+    return due and bool(config.eval.path)
