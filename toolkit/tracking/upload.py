@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator
 
-from toolkit.run_folder.locks import holding
+from toolkit.run_folder.locks import holding, is_held
 from toolkit.run_folder.run import Run
 from toolkit.terminal.text import listed
 from toolkit.tracking import client
 from toolkit.tracking.history import retrained_steps
 from toolkit.tracking.target import target_of
+
+_LOCK, _CONNECTED = "wandb.lock", "wandb-connected.lock"
 
 
 def upload(
@@ -26,7 +28,8 @@ def upload(
     while mode == "offline" and not ended():
         yield
     while True:
-        with holding(run.logs / "wandb.lock", give_up=lambda: True) as held:
+        # A holder that has not connected is waited for: it may be on a node with no internet.
+        with holding(run.logs / _LOCK, give_up=lambda: is_held(run.logs / _CONNECTED)) as held:
             if held:
                 yield from _send(run, project, ended, say, new=new)
                 return
@@ -44,7 +47,10 @@ def _send(
     *,
     new: bool,
 ) -> Iterator[None]:
-    with client.session(run, target_of(run, project, new=new)) as session:
+    with (
+        client.session(run, target_of(run, project, new=new)) as session,
+        holding(run.logs / _CONNECTED, give_up=lambda: False),
+    ):
         if not (last := ended()):
             say(f"Logging to W&B: {session.place}")
         while not last:
