@@ -1,14 +1,15 @@
 """Reshard's commands. Run one as `python -m toolkit.COMMAND`; each has --help.
 
-launch    check the input, profile, search a plan, and train
-plan      search or price a plan, and submit nothing
-status    where a run stands
-stop      have a run save and stop
-export    write a checkpoint's models for transformers, with no job
-report    write report.html for a run or a campaign
-campaign  run a grid of benchmarks
-doctor    test a site, and write its site file
-gpu_check test the CUDA path on one GPU
+launch      check the input, profile, search a plan, and train
+plan        search or price a plan, and submit nothing
+status      where a run stands
+stop        have a run save and stop
+export      write a checkpoint's models for transformers, with no job
+report      write report.html for a run or a campaign
+wandb_sync  send runs' metrics to Weights & Biases, as from a login node
+campaign    run a grid of benchmarks
+doctor      test a site, and write its site file
+gpu_check   test the CUDA path on one GPU
 """
 
 from toolkit.terminal import cli

@@ -131,7 +131,7 @@ def test_a_run_with_a_killed_rank_is_one_wandb_run_with_each_step_once(tmp_path,
         until(lambda: any(len(each.history) == 8 for each in server.runs.values()), 400)
         os.kill(run.pid(1), signal.SIGKILL)
         until((run.path / "superseded/metrics.jsonl").exists, 400)
-        run.release()
+        run.hold_at(100)
         said = process.communicate()[0]
     assert process.returncode == 0, said
     assert "A rollback repeated step 5, 6, 7." in said
@@ -155,7 +155,7 @@ def test_a_node_without_internet_trains_while_the_login_node_follows(tmp_path, s
             command = command_line("wandb_sync", "--follow", run.path)
             with subprocess.Popen(command, env=os.environ | env) as follower:
                 until(lambda: any(len(each.history) == 4 for each in server.runs.values()), 400)
-                run.release()
+                run.hold_at(100)
                 said = job.communicate()[0]
     assert (job.returncode, follower.returncode) == (0, 0), said
     assert said.count("python -m toolkit.wandb_sync --follow") == 1

@@ -19,12 +19,15 @@ from toolkit.planning.history import learn_from_run
 from toolkit.run_folder.origin import with_inherited
 from toolkit.run_folder.run import Run, new_run_dir
 from toolkit.terminal.output import working
+from toolkit.tracking.client import check_wandb_is_installed
 
 
 def check(config: Config) -> Checked:
     """Every check that needs no profile and no Slurm. It writes to the cache alone."""
     run = Run(config.run_dir or new_run_dir(config.algorithm.get("name", "run")))
     run.check_is_ours()
+    if config.log.uses_wandb:
+        check_wandb_is_installed()
     with working("Checking the models and the data"):
         config = with_inherited(replace(config, run_dir=str(run.path)), run)
         checked = check_fork(check_inputs(with_kept_settings(config, run), kept_ties(run)), run)

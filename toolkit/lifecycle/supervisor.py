@@ -8,7 +8,7 @@ import shutil
 import signal
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 from conf.errors import InputError, UnreadableError
@@ -26,6 +26,7 @@ from toolkit.run_folder.locks import holding
 from toolkit.run_folder.run import Outcome, OutcomeState, Run
 from toolkit.run_folder.state import RunState
 from toolkit.terminal import cli
+from toolkit.tracking.sidecar import sending_to_wandb
 
 # The lock of a supervisor whose node died lasts until the file server gives up on that node.
 _LOCK_SECONDS = 180
@@ -42,7 +43,10 @@ def supervise(
 ) -> Outcome:
     """Train a written run folder. Only `own_job`, a job submitted for this run, is requeued."""
     deadline = time.monotonic() + _LOCK_SECONDS
-    with holding(run.supervisor_lock, lambda: time.monotonic() > deadline) as held:
+    with (
+        ExitStack() as tracking,  # It closes after the lock, so the next job never waits for W&B.
+        holding(run.supervisor_lock, lambda: time.monotonic() > deadline) as held,
+    ):
         if not held:
             raise InputError(f"Another job is training {run.path}; this one leaves it alone.")
         try:
@@ -50,6 +54,7 @@ def supervise(
         except InputError as error:
             run.save_outcome(failed := Outcome(state="failed", message=str(error)))
             return failed
+        supervisor.track(tracking)
         with supervisor.signals.listening():
             outcome = supervisor.train()
     if outcome.final and not own_job and signal.SIGINT in supervisor.signals.received:
@@ -73,6 +78,11 @@ class _Supervisor:
         with suppress(UnreadableError):
             self._known_step = self._run.saved_step
         return self._known_step
+
+    def track(self, stack: ExitStack) -> None:
+        """Sends the run to W&B until `stack` closes, if the config asks for it."""
+        if self._config.log.uses_wandb:
+            stack.enter_context(sending_to_wandb(self._run, self._config, self._say))
 
     def train(self) -> Outcome:
         self._replan()

@@ -9,7 +9,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from threading import Event, Thread
 
 from conf.schema import Config
@@ -27,29 +27,23 @@ _LAST_SECONDS = 30
 
 @contextmanager
 def sending_to_wandb(run: Run, config: Config, tell: Callable[[str], None]) -> Iterator[None]:
-    """Runs the sidecar during the block, if the config asks for W&B. `tell` gets its lines."""
-    with ExitStack() as stack:
-        if config.log.uses_wandb:
-            try:
-                stack.enter_context(_sidecar(run, config, tell))
-            except OSError as error:
-                tell(_not_sent(run, error.strerror))
+    """Runs the sidecar during the block. `tell` gets its lines."""
+    try:
+        process = subprocess.Popen(
+            python_module(__name__, run.path, config.log.wandb_project or ""),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            # The client's own output is not checked for keys.
+            stderr=subprocess.DEVNULL,
+            env=os.environ | checkout_path() | config.cluster.env,
+            text=True,
+            errors="replace",
+            start_new_session=True,
+        )
+    except OSError as error:
+        tell(_not_sent(run, error.strerror))
         yield
-
-
-@contextmanager
-def _sidecar(run: Run, config: Config, tell: Callable[[str], None]) -> Iterator[None]:
-    process = subprocess.Popen(
-        python_module(__name__, run.path, config.log.wandb_project or ""),
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        # The client's own output is not checked for keys.
-        stderr=subprocess.DEVNULL,
-        env=os.environ | checkout_path() | config.cluster.env,
-        text=True,
-        errors="replace",
-        start_new_session=True,
-    )
+        return
     assert process.stdin
 
     def relay() -> None:
