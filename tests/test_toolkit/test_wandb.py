@@ -12,7 +12,7 @@ import pytest
 
 from conf.compose import compose
 from conf.errors import InputError
-from runtime.control.journal import Journal
+from runtime.journal import Journal
 from slurm.ranks import MARK
 from tests.support.launches import (
     QUICK,
