@@ -7,9 +7,11 @@ from pathlib import Path
 import pytest
 
 import toolkit
+from conf.algorithm_keys import CommonOptions
 from conf.compose import compose
-from conf.keys import flatten
+from conf.keys import flatten, walk
 from conf.schema import KEYS
+from conf.shared_options import SharedOptions
 from search.plan.graph_config import build_graph
 from tests.support.shared import ROOT
 from toolkit.inputs.defaults import with_defaults
@@ -39,7 +41,8 @@ def commands(page, name):
 @pytest.fixture(scope="module")
 def defaults():
     """Each key's value with GRPO, or else with PPO or DPO."""
-    values = {}
+    options = (*walk(CommonOptions, "algorithm."), *walk(SharedOptions, "algorithm."))
+    values = {name: key.default for name, key in options}
     for name in ("dpo", "ppo", "grpo"):
         config = compose([f"algorithm={name}"])
         values |= config.by_key() | dict(flatten(config.algorithm, "algorithm."))
@@ -52,15 +55,13 @@ def test_every_key_in_the_tables_and_the_glossary_exists(defaults):
     sections = tuple({key.partition(".")[0] + "." for key in KEYS} | {"algorithm."})
     keys = {name for name in named if name.startswith(sections)}
     assert len(keys) > 50
-    for key in keys - defaults.keys():  # Options that a config holds only where they are set.
-        compose(["algorithm=grpo", f"{key}={'truncate' if key.endswith('correction') else 'null'}"])
+    assert keys - defaults.keys() == set()
 
 
 def test_the_table_of_defaults_has_ours_right(defaults):
     for key, here, *_ in table("Defaults that differ"):
         [key], stated = code_in(key), code_in(here)[0]
-        value = defaults.get(key, "auto" if key == "algorithm.correction" else None)
-        assert stated == ("null" if value is None else str(value)), key
+        assert stated == ("null" if defaults[key] is None else str(defaults[key])), key
 
 
 def test_the_recipes_and_the_guides_commands_compose():

@@ -51,7 +51,7 @@ def record(run, steps, evaluations, reward=1.0, after=-1):
     run.logs.mkdir(parents=True, exist_ok=True)
     run.launch_lock.touch()
     for path, numbers in ((run.metrics, steps), (run.evaluations, evaluations)):
-        journal = Journal(path, after, run.superseded)
+        journal = Journal(path, range(after + 1), run.superseded)
         for step in numbers:
             journal.add(step, [{"reward": reward, "kl": float("nan"), "memory_gb": [1.0]}])
 
