@@ -37,6 +37,8 @@ _FOREIGN_NAMES = {
     "max_tokens",
     "generation.samples_per_prompt": "num_generations rollout.n rloo_k num_return_sequences",
     "generation.temperature": "temperature",
+    "generation.top_p": "top_p",
+    "generation.top_k": "top_k",
     "generation.stop": "stop stop_strings stop_sequences",
     "generation.slices": "partial_rollout",
     "train.steps": "max_steps total_training_steps",
@@ -95,6 +97,8 @@ _FOREIGN_NAMES = {
 # Names that no key matches one to one.
 _ADVICE = {
     "Choose the algorithm, as in algorithm=grpo.": "adv_estimator",
+    "Choose the algorithm, as in algorithm=gspo.": "importance_sampling_level loss_mode",
+    "Set train.steps=0 to only evaluate.": "val_only",
     "Set train.passes, the passes over the data, or else train.steps.": (
         "total_epochs num_train_epochs num_epochs total_episodes"
     ),
@@ -115,7 +119,7 @@ _ADVICE = {
     ),
     "All weights are trained; there is no LoRA.": "use_peft peft_config lora_r lora_rank",
     "Only answers are learned in any case.": "assistant_only_loss completion_only_loss",
-    "Each step is logged, to metrics.jsonl and TensorBoard.": "report_to logger logging_steps",
+    "Each step is logged, to metrics.jsonl and TensorBoard.": "logging_steps",
     "The plan decides layouts, micro-batches and memory; plan=FILE sets them by hand.": (
         "gradient_checkpointing enable_gradient_checkpointing deepspeed fsdp use_vllm vllm_mode "
         "rollout.name gpu_memory_utilization vllm_gpu_memory_utilization param_offload "

@@ -192,9 +192,12 @@ def test_a_flag_of_trl_leads_to_the_right_key(capsys):
 def test_every_key_that_is_suggested_exists():
     from conf.algorithm_keys import COMMON
     from conf.key_names import HINTS
+    from conf.keys import walk
+    from conf.shared_options import SharedOptions
 
     algorithms = [compose([f"algorithm={name}"]).algorithm for name in ("ppo", "grpo", "dpo", "rm")]
     known = {*KEYS, *(f"algorithm.{option}" for each in (*algorithms, COMMON) for option in each)}
+    known |= {name for name, _ in walk(SharedOptions, "algorithm.")}
     suggested = set(re.findall(r"[a-z]+(?:\.\w+)+", " ".join(HINTS.values())))
     assert suggested - known == {"metrics.jsonl"}
 
