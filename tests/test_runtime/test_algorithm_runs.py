@@ -164,7 +164,7 @@ LETTERS = {
     "train.batch_size": 8,
     "train.minibatches": 2,
     "train.lr": 1e-3,
-    "train.steps": 70,
+    "train.steps": 120,
 }
 
 

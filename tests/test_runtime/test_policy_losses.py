@@ -68,7 +68,7 @@ def mean_of(found):
 
 @pytest.fixture(scope="module")
 def actor(tmp_path_factory):
-    return models.save_tiny(tmp_path_factory.mktemp("actor"), eos_token_id=[2, 14, 15])
+    return models.save_tiny(tmp_path_factory.mktemp("actor"), eos_token_id=[2, 13, 14, 15])
 
 
 @pytest.mark.parametrize("case", CASES)
