@@ -153,9 +153,8 @@ def _of_training(config: Config, graph: Graph) -> Iterator[Rule]:
         yield "without a KL penalty no reference runs", ["train.ref_ema", "algorithm.kl_target"]
     if config.algorithm["module"] == "runtime.algorithms.cispo":
         yield "CISPO has only algorithm.ratio_cap", ["algorithm.clip", "algorithm.clip_high"]
-    if (
-        shared := SharedOptions.of(config.algorithm)
-    ).overlong_tokens and not shared.overlong_penalty:
+    shared = SharedOptions.of(config.algorithm)
+    if shared.overlong_tokens and not shared.overlong_penalty:
         yield "algorithm.overlong_penalty is 0", ["algorithm.overlong_tokens"]
     if not any(call.skips_by for call in graph.calls.values()):
         yield "this run skips no samples", ["workload.skipped_share"]
