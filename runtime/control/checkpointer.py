@@ -4,6 +4,7 @@ import shutil
 import time
 import uuid
 from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -150,6 +151,12 @@ class Checkpointer:
             best = yield from self._files.finish(self._find_best, step)
             keep = self._config.checkpoint.keep
             yield from self._files.finish(prune, self._folder.checkpoints, keep, best)
+
+    def drop_start(self) -> None:
+        """For a finished fork: one that saves nothing still has the checkpoint it began with."""
+        remove(self._folder.checkpoints / START)
+        with suppress(OSError):
+            self._folder.checkpoints.rmdir()
 
     def export(self, step: int) -> Iterator[None]:
         written = yield from self._finish("export", checkpoint=f"step-{step}")

@@ -22,8 +22,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from runtime.checkpoint.manifest import remove
-from runtime.checkpoint.start import START, start_step
+from runtime.checkpoint.start import start_step
 from runtime.context import RunContext
 from runtime.control.background import FileThread
 from runtime.control.checkpointer import MIN_EXPECTED_SECONDS, Checkpointer
@@ -98,8 +97,8 @@ class Master:
             yield from self._checkpointer.export(self._step)
         ending = "finished" if finished else "stopped"
         yield from self._files.finish(self._recorder.close, ending, self._step)
-        if finished:  # A fork that saves nothing still has it.
-            yield from self._files.finish(remove, run.folder.checkpoints / START)
+        if finished and config.from_checkpoint:
+            yield from self._files.finish(self._checkpointer.drop_start)
 
     def _train_until_pause(self) -> Iterator[None]:
         """Overlapping steps, up to a checkpoint or an evaluation, which need all models at rest."""

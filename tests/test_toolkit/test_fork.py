@@ -111,7 +111,7 @@ def test_a_fork_with_no_steps_evaluates_its_checkpoint(ranks, keys, tmp_path):
     alone = from_step(source, 1) | {"train.steps": 0, "data.path": None, "models.actor.path": None}
     fork = trained(ranks, tmp_path / "fork", keys | alone)
     assert fork.evaluations == [source.evaluations[1]] and not fork.metrics
-    assert RunState(fork.folder).finished and not os.listdir(fork.folder.checkpoints)
+    assert RunState(fork.folder).finished and not fork.folder.checkpoints.exists()
 
 
 @pytest.mark.soak

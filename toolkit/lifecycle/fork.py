@@ -65,7 +65,6 @@ def take_start(checked: Checked, run: Run) -> None:
     """Gives a fork its own `checkpoints/start`, so that it no longer needs its source."""
     if not (origin := find_origin(checked.config, run)):
         return
-    _check_fits(checked, origin)  # A campaign checks only one of several cells beforehand.
     manifest = origin.manifest
     if not (checked.config.train.steps and _has_same_rows(checked, origin)):
         manifest = replace(manifest, begun={})
@@ -89,11 +88,6 @@ def take_start(checked: Checked, run: Run) -> None:
 def _check_fits(checked: Checked, origin: Origin) -> None:
     config, graph, manifest = checked.config, checked.graph, origin.manifest
     given = f"from_checkpoint={config.from_checkpoint}"
-    if 0 < config.train.steps <= manifest.step:
-        raise InputError(
-            f"train.steps={config.train.steps} is not beyond {given}. Steps count from the "
-            f"source's first, so set it above {manifest.step}, or to 0 to evaluate the checkpoint."
-        )
     if graph.main_model not in manifest.updates:
         raise InputError(
             f"{given} holds the {' and the '.join(manifest.updates)}, and {graph.name} trains the "
@@ -105,8 +99,7 @@ def _check_fits(checked: Checked, origin: Origin) -> None:
         if key in other or config.head(model) != origin.config.head(model):
             raise InputError(
                 f"{key}: {checked.inputs.models[model]} is another model than {given} began with, "
-                f"{theirs[model].path or theirs['actor'].path or 'tiny'}. Name that one, or leave "
-                "the key unset."
+                f"{theirs[model].path or theirs['actor'].path or 'tiny'}. Name that one."
             )
 
 

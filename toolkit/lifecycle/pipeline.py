@@ -25,7 +25,6 @@ from toolkit.planning.disk import DiskUse
 from toolkit.planning.display import show
 from toolkit.run_folder.locks import holding, is_held
 from toolkit.run_folder.run import Outcome, Run, RunError
-from toolkit.run_folder.state import RunState
 from toolkit.run_folder.status import RunStatus, live_job, reachable_status, status_of, with_outcome
 from toolkit.terminal import cli
 from toolkit.terminal.output import say
@@ -46,8 +45,8 @@ def launch(checked: Checked, *, in_search_job: bool = False) -> RunStatus:
                 say(f"  not applied, unless you stop it and launch again: {change}")
             return status
         if resumption.finished:
-            more = " A larger train.steps extends it." if RunState(run).checkpoint_step else ""
-            say(f"This run has finished {resumption.step} steps.{more}")
+            more = f" A larger train.steps extends it: {run.resume_command} train.steps=N"
+            say(f"This run has finished {resumption.step} steps.{more * bool(run.saved_step)}")
             for change in differences(run, config).values():
                 say(f"  not applied: {change}")
             for note in resumption.notes:

@@ -71,7 +71,9 @@ def _stored_values(stored: Config, run: Run, old_place: str) -> dict[str, Any]:
         # Options that were added since the run began take their defaults.
         built_in = compose([f"algorithm={name}"]).algorithm
         if built_in["module"] == module:
-            values["algorithm"] = built_in | values["algorithm"]
+            values["algorithm"] = options = built_in | values["algorithm"]
+            if "limits" in built_in:
+                options["limits"] = built_in["limits"] | options["limits"]
     return values
 
 

@@ -33,7 +33,17 @@ def find_origin(config: Config, run: Run | None) -> Origin | None:
     """What the run will start from. None if it is no fork, or has saved steps of its own."""
     if not config.from_checkpoint or (run and RunState(run).saved_step):
         return None
-    path = Path(config.from_checkpoint).expanduser().resolve()
+    origin = _read_origin(Path(config.from_checkpoint).expanduser().resolve(), run)
+    # Passes are checked once they have become steps.
+    if 0 < config.train.steps <= (step := origin.manifest.step) and not config.train.passes:
+        raise InputError(
+            f"train.steps={config.train.steps} is not beyond the {step} of from_checkpoint. Steps "
+            "count from the source's first, so set more, or 0 to evaluate the checkpoint."
+        )
+    return origin
+
+
+def _read_origin(path: Path, run: Run | None) -> Origin:
     with suppress(DamagedError):
         own = run and read_manifest(run.checkpoints / START)
         if run and own and Path(own.sources.get(_CAME_FROM, "")).resolve() == path:

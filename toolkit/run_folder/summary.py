@@ -64,7 +64,7 @@ def describe(run: Run, status: RunStatus) -> str:
         rows.append(("time left", f"about {spell_seconds(status.seconds_left)} of training"))
     if status.checkpoint_step:
         rows.append(("checkpoint", f"step {status.checkpoint_step}"))
-    if config and config.checkpoint.keep_best:
+    if config and config.checkpoint.keep_best and config.train.steps:
         rows.append(("best", best_step(state)[1].removesuffix(".")))
     if config and config.from_checkpoint:
         rows.append(("fork of", config.from_checkpoint))
@@ -77,6 +77,7 @@ def describe(run: Run, status: RunStatus) -> str:
         rows.append(("report", str(run.report)))
     if status.state == "failed":
         rows.append(("logs", str(run.logs)))
+        rows += [("resume", run.resume_command)] if config and not state.lost else []
     lines = [f"{name:<12}{text}" for name, text in rows]
     if status.ended:
         lines += filter(None, [status.details.rstrip(), status.message])
