@@ -5,14 +5,17 @@ import os
 import shutil
 import signal
 import subprocess
+from collections import defaultdict
+from functools import partial
 from itertools import accumulate
+from statistics import mean, stdev
 
 import pytest
 
 from slurm import batch, queue
 from tests.support.campaigns import EXAMPLES, Trial, results
 from tests.support.cluster import running_cluster
-from tests.support.launches import command_line, toolkit, until
+from tests.support.launches import command_line, launch, lines, status_of, toolkit, until
 from toolkit.campaign.ledger import Campaign
 from toolkit.campaign.progress import refresh
 
@@ -152,6 +155,50 @@ def test_a_thousand_cells_stay_within_the_array_limit_and_are_polled_in_one_call
 
         assert trial.run("stop=true") == 0
     assert set(trial.column("state")) == {"cancelled"}
+
+
+@pytest.mark.slurm
+@pytest.mark.parametrize("kind", ["campaign", "sweep"])
+def test_a_stop_saves_what_runs_cancels_what_waits_and_the_same_command_goes_on(
+    cluster, tmp_path, kind
+):
+    trial = Trial(tmp_path, "cluster=slurm", "cluster.poll_seconds=1", acts="linger,finish")
+    if kind == "campaign":
+        start = trial.write({"seed": [0, 1, 2]}, max_jobs=1).run
+    else:
+        alone = "cluster.sbatch_args=[--exclusive,--nodelist=node1]"
+        start = partial(launch, "-m", *trial.base, alone, "seed=0,1,2", f"run_dir={trial.path}")
+    start()
+    first = until(lambda: next(trial.path.glob("**/starts.jsonl"), None)).parent
+    assert status_of(trial.path)["states"] == {"running": 1, "queued": 2}
+    assert "3 stopped" in toolkit("stop", trial.path).stdout
+    assert (first / "checkpoints/step-1").exists() and sorted(trial.starts()) == [0, 0, 1]
+    until(lambda: not cluster.ask("squeue", "--noheader"), pause=0.5)
+    assert status_of(trial.path)["states"] == {"stopped": 3}
+
+    for folder in trial.column("folder"):  # From now on the ranks finish.
+        (trial.path / folder / "starts.jsonl").write_text("{}\n")
+    start()
+    until(lambda: status_of(trial.path)["states"] == {"finished": 3}, pause=1)
+
+
+@pytest.mark.soak
+def test_a_campaign_over_rates_and_seeds_ends_with_a_report_that_names_the_best_rate(
+    cluster, tmp_path
+):
+    out = tmp_path / "learning-rate"
+    toolkit("campaign", EXAMPLES / "learning_rate.yaml", f"run_dir={out}", "cluster=slurm")
+    # No command follows the jobs: the last of them writes the report.
+    until((out / "report.html").exists, seconds=800, pause=1)
+    assert states(out) == ["finished"] * 9
+    finals = defaultdict(list)
+    for row in results(out):
+        finals[row["train.lr"]].append(lines(out / row["folder"] / "eval.jsonl")[-1]["reward"])
+    best = finals.pop("2e-3")
+    assert min(best) > max(map(max, finals.values()))
+    page = (out / "report.html").read_text()
+    assert "Best: train.lr=2e-3" in page and f"{mean(best):.3g} ± {stdev(best):.2g}" in page
+    assert "may be noise" not in page
 
 
 @pytest.mark.soak

@@ -1,6 +1,7 @@
 """Reports, as headless Chromium shows them."""
 
 import json
+import re
 import shutil
 from collections import defaultdict
 from itertools import pairwise, product
@@ -8,13 +9,13 @@ from itertools import pairwise, product
 import pytest
 
 from conf.errors import InputError
-from tests.support.campaigns import Trial, results
+from tests.support.campaigns import Trial, logged_run, results, write_lines
 from tests.support.launches import lines, toolkit
 from toolkit.campaign import comparison
 from toolkit.campaign.ledger import Campaign
 from toolkit.campaign.table import Row
 from toolkit.planning.timeline import Span
-from toolkit.report import step
+from toolkit.report import run_charts, step
 from toolkit.report.__main__ import write_report
 from toolkit.run_folder.run import Outcome, Run
 
@@ -111,6 +112,84 @@ def test_a_run_that_has_not_begun_has_a_report(run, absent, says):
     assert says in write_report(run.path).read_text()
 
 
+def evaluation(step, reward):
+    own = {"reward": reward, "pass@1": reward / 2, "pass@4": reward, "reward/judge/accuracy": 0.5}
+    sets = {f"{name}/{k}": v / 2 for name in (MARKUP, "math/openai/gsm8k") for k, v in own.items()}
+    return {"step": step, **own, **sets}
+
+
+def test_a_runs_page_leads_with_warnings_and_shows_its_own_metrics_sets_and_answers(
+    tmp_path, show, monkeypatch
+):
+    drawn, draw = [], run_charts._draw
+    monkeypatch.setattr(run_charts, "_draw", lambda a, p: drawn.append(p.title) or draw(a, p))
+    same = {"no_spread_share": 1, "invalid_rewards": 2, "cut_off_share": 0.5}
+    metrics = [{"reward": n / 8, "reward/judge/tries": n, MARKUP: -n, **same} for n in range(6)]
+    run = logged_run(tmp_path, {}, metrics, map(evaluation, (0, 3, 6), (0.2, 0.8, 0.4)))
+    run.note_changes(2, ["changed train.lr"])
+    answer = {"step": 6, "prompt": "System. Why?", "completion": "So.", "reward": 3}
+    more = {"question": MARKUP, "scores": {MARKUP: 1, "judge": None}, "set": "math", "row": 0}
+    write_lines(run.path / "eval_samples.jsonl", [answer | more] * 9)
+    write_lines(run.samples, [answer | {"prompt": "x" * 9000 + "Why?", "verdict": MARKUP}])
+
+    page = show(write_report(run.path))
+    warned = [text.partition(".")[0] for text in page.locator(".warning").all_inner_texts()]
+    assert warned == [
+        *("Score fell", "Flat rewards", "Invalid rewards", "Cut-off answers"),
+        "After step 2: changed train",
+    ]
+    assert page.locator("#scores b").all_inner_texts() == ["0.4", "0.8", "0.2", "0.4", "0.625"]
+    assert drawn == ["reward", MARKUP, "reward/judge/tries", "pass@k", MARKUP, "math/openai/gsm8k"]
+    assert page.locator("#held-out .name").all_inner_texts() == [
+        "all rows",
+        MARKUP,
+        "math/openai/gsm8k",
+    ]
+    assert page.locator("#held-out tr").last.locator("td").nth(1).inner_text() == "0.1 → 0.2"
+    held_out, training = page.locator(".samples").all()
+    assert held_out.locator("th").all_inner_texts() == [
+        "question",
+        "answer",
+        MARKUP,
+        "judge",
+        "reward",
+    ]
+    question, *answers = held_out.locator("td").all_inner_texts()
+    assert question.startswith(MARKUP) and answers == ["So.", "1", "–", "3"] * 4
+    assert training.locator(".text").first.inner_text() == "…" + "x" * 396 + "Why?"
+    assert f"verdict: {MARKUP}" in training.inner_text()
+
+
+@pytest.mark.parametrize(
+    ("metrics", "evaluations", "sections"),
+    [
+        ([{"loss": 2.0}, {"loss": 1.0}], [], ["Learning", "Speed"]),
+        ([], [evaluation(0, 0.5)], ["Held-out evaluation"]),
+    ],
+    ids=["sft", "evaluation only"],
+)
+def test_empty_sections_do_not_appear(tmp_path, metrics, evaluations, sections):
+    page = write_report(logged_run(tmp_path, {}, metrics, evaluations).path).read_text()
+    assert re.findall("<h2>(.*)</h2>", page) == [*sections, "Configuration"]
+    assert ("has no held-out data" in page) == (not evaluations)
+
+
+def test_a_sweeps_page_names_the_best_group_and_what_its_means_leave_out(tmp_path, show):
+    for number, (seed, prompt) in enumerate(product((0, 1), ("plain", MARKUP))):
+        reward = 0.2 + seed / 50 + (prompt == MARKUP) / 2
+        keys = {"seed": seed, "data": {"system_prompt": prompt}}
+        evaluations = [{"step": 0, "reward": 0}, {"step": 1, "reward": reward}]
+        logged_run(tmp_path / str(number), keys, [{"reward": 0}], evaluations, finished=number != 2)
+    page = show(write_report(tmp_path))
+    assert page.inner_text(".verdict b") == f"Best: data.system_prompt={MARKUP}"
+    best, other = (
+        row.locator("td").all_inner_texts() for row in page.locator(".groups tr").all()[1:]
+    )
+    assert best[1:] == [MARKUP, "0.71 ± 0.014", "0.71 ± 0.014", "2", ""]
+    assert other[1:] == ["plain", "0.2", "0.2", "1", "1 failed"]
+    assert "It broke." in page.inner_text(".callout.bad")
+
+
 def test_any_other_folder_is_refused(tmp_path):
     with pytest.raises(InputError, match="no run and no campaign"):
         write_report(tmp_path)
@@ -155,6 +234,7 @@ def test_a_campaigns_report_has_its_charts_and_its_failures(tmp_path, show):
     assert page.locator(".tile b").all_inner_texts() == ["3.00×", "10%", "110%", "0"]
     assert MARKUP in page.inner_text(".callout.bad")
     assert page.locator("#cells tr").count() == 6
+    assert page.locator(".verdict").count() == 0
 
 
 def test_what_bounds_a_step_is_on_its_longest_chain():

@@ -87,7 +87,7 @@ def accuracy(pairs: Sequence[tuple[float, float]]) -> Figure:
     against.legend(loc="upper left")
     shares = predicted / measured - 1
     reach = max(0.3, 1.05 * np.abs(shares).max())
-    errors.hist(shares, 24, (-min(reach, 1), reach), color=MEASURED, rwidth=0.9)
+    errors.hist(shares, 24, range=(-min(reach, 1), reach), color=MEASURED, rwidth=0.9)
     errors.axvline(0, color=MUTED, lw=1)
     errors.xaxis.set_major_formatter(PercentFormatter(1))
     errors.yaxis.set_major_locator(MaxNLocator(5, integer=True))

@@ -13,7 +13,7 @@ from toolkit.campaign.file import CampaignSpec
 from toolkit.campaign.ledger import Campaign, Ledger
 from toolkit.campaign.preparation import Preparation
 from toolkit.campaign.progress import look_at, refresh
-from toolkit.campaign.ranking import varies_only_speed
+from toolkit.campaign.ranking import compares_speed
 from toolkit.campaign.table import SET_ASIDE, Row
 from toolkit.campaign.task import accounted, report_if_over
 from toolkit.inputs.models import explaining_os_errors
@@ -87,7 +87,7 @@ def _check(campaign: Campaign, cells: list[Cell], spec: CampaignSpec) -> Prepara
 def _advice(spec: CampaignSpec, cells: Sequence[Cell]) -> Iterator[str]:
     """What a campaign that compares learning lacks for that, before any time is spent."""
     learners = [cell.config for cell in cells if cell.config and not is_benchmark(cell.config)]
-    if not learners or varies_only_speed(spec.grid):
+    if not learners or compares_speed(spec.grid):
         return
     if not all(config.eval.path for config in learners):
         yield "Without eval.path, learning is compared by training metrics."

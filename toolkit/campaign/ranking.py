@@ -14,7 +14,6 @@ from toolkit.run_folder.metrics import grouped
 from toolkit.run_folder.scores import Score
 from toolkit.terminal.text import amount, listed, spell_value
 
-# Axes that change how fast a run is, and not what it learns.
 _SPEED_AXIS = re.compile(r"plan|profile|(cluster|search|workload)(\..*)?")
 # Axes that may change what a score measures. In training, so may the data and the sampling.
 _SCALE_AXIS = re.compile(r"reward\.(fn|weights|kwargs|model_weight).*|models\.reward\.path")
@@ -155,7 +154,7 @@ def rankings(rows: Mapping[str, Row], seed_axes: Collection[str]) -> list[Rankin
     names = list(dict.fromkeys(row.score_metric for row in rows.values() if row.score_metric))
     axes = next(iter(rows.values())).values if rows else {}
     held_out = any(Score.named(name).held_out for name in names)
-    if not names or (not held_out and varies_only_speed(axes)):
+    if not names or (not held_out and compares_speed(axes)):
         return []
 
     def setting(name: str) -> dict[str, Any]:
@@ -165,14 +164,17 @@ def rankings(rows: Mapping[str, Row], seed_axes: Collection[str]) -> list[Rankin
     for alike in grouped(in_order(rows), lambda name: spell_value(setting(name))).values():
         # A run that has logged nothing goes with the others of its setting.
         usual = next((metric for name in alike if (metric := rows[name].score_metric)), names[0])
-        for metric, same in grouped(alike, lambda n, u=usual: rows[n].score_metric or u).items():
-            runs = {name: rows[name] for name in same}
-            by_score[metric].append(SeedGroup(values=setting(same[0]), runs=runs))
+        runs: dict[str, dict[str, Row]] = {}
+        for name in alike:
+            runs.setdefault(rows[name].score_metric or usual, {})[name] = rows[name]
+        for metric, same in runs.items():
+            by_score[metric].append(SeedGroup(values=setting(alike[0]), runs=same))
     return [_ranking(Score.named(name), groups) for name, groups in by_score.items()]
 
 
-def varies_only_speed(axes: Collection[str]) -> bool:
-    return bool(axes) and all(map(_SPEED_AXIS.fullmatch, axes))
+def compares_speed(axes: Collection[str]) -> bool:
+    """Whether a grid varies what changes the speed and never the result."""
+    return any(map(_SPEED_AXIS.fullmatch, axes))
 
 
 def group_columns(found: Sequence[Ranking]) -> GroupFigures:

@@ -82,8 +82,9 @@ def scores_of(
     config: Config | None, metrics: Sequence[Line], evaluations: Sequence[Line]
 ) -> Scores | None:
     """None for a run that has logged nothing, and for a benchmark, which learns nothing."""
-    score = _choose(config, metrics, evaluations)
-    return score and Scores.of(score, evaluations if score.held_out else metrics)
+    if not (score := _choose(config, metrics, evaluations)):
+        return None
+    return Scores.of(score, evaluations if score.held_out else metrics)
 
 
 def is_benchmark(config: Config) -> bool:
