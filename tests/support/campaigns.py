@@ -54,7 +54,7 @@ def logged_run(path, keys, metrics=(), evaluations=(), *, finished=True):
     )
     run.launch_lock.touch()
     if finished:
-        run.note_saved(finished_step=len(metrics))
+        run.note_saved(finished_step=len(metrics), evaluated=not metrics)
     return run
 
 

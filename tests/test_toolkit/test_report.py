@@ -129,7 +129,7 @@ def test_a_runs_page_leads_with_warnings_and_shows_its_own_metrics_sets_and_answ
     run.note_changes(2, ["changed train.lr"])
     answer = {"step": 6, "prompt": "System. Why?", "completion": "So.", "reward": 3}
     more = {"question": MARKUP, "scores": {MARKUP: 1, "judge": None}, "set": "math", "row": 0}
-    write_lines(run.path / "eval_samples.jsonl", [answer | more] * 9)
+    write_lines(run.eval_samples, [answer | more] * 9)
     write_lines(run.samples, [answer | {"prompt": "x" * 9000 + "Why?", "verdict": MARKUP}])
 
     page = show(write_report(run.path))
@@ -169,7 +169,8 @@ def test_a_runs_page_leads_with_warnings_and_shows_its_own_metrics_sets_and_answ
     ids=["sft", "evaluation only"],
 )
 def test_empty_sections_do_not_appear(tmp_path, metrics, evaluations, sections):
-    page = write_report(logged_run(tmp_path, {}, metrics, evaluations).path).read_text()
+    keys = {"eval": {"path": "letters" if evaluations else None}}
+    page = write_report(logged_run(tmp_path, keys, metrics, evaluations).path).read_text()
     assert re.findall("<h2>(.*)</h2>", page) == [*sections, "Configuration"]
     assert ("has no held-out data" in page) == (not evaluations)
 

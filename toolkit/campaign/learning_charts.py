@@ -48,12 +48,16 @@ def mean_and_std(curves: Sequence[Series]) -> tuple[Series, Series]:
 def scores(ranking: Ranking, curves: Sequence[GroupCurves]) -> Figure:
     """The score over the steps, and beside it every run's final score."""
     shown, color = ranking.ranked[:_MAX_ROWS], colors(ranking)
+    # Runs that only evaluate have no curve.
+    if shown and all(len(curve) < 2 for each in curves for curve in (*each.finished, *each.others)):
+        figure = new_figure(0.3 * len(shown) + 0.9)
+        _draw_finals(figure.add_subplot(xlabel=ranking.score.title), shown, color, 60)
+        return figure
     figure = new_figure(max(3.6, 0.24 * len(shown) + 1.2))
     grid = figure.add_gridspec(1, 2 if shown else 1, width_ratios=[2, 1] if shown else None)
-    over_steps = figure.add_subplot(grid[0], xlabel="step")
-    _draw(over_steps, ranking.score.title, curves, color)
+    _draw(figure.add_subplot(grid[0], xlabel="step"), ranking.score.title, curves, color)
     if shown:
-        _draw_finals(figure.add_subplot(grid[1]), shown, color)
+        _draw_finals(figure.add_subplot(grid[1]), shown, color, 36)
     named = ranking.groups[: len(COLORS)]
     lines = [Line2D([], [], color=color[group], lw=2.5) for group in named]
     labels = [short(group.label, 60) for group in named]
@@ -92,12 +96,14 @@ def _draw(
     axes.grid(axis="y")
 
 
-def _draw_finals(axes: Axes, groups: Sequence[SeedGroup], colors: dict[SeedGroup, str]) -> None:
+def _draw_finals(
+    axes: Axes, groups: Sequence[SeedGroup], colors: dict[SeedGroup, str], label_width: int
+) -> None:
     for row, group in enumerate(groups):
         color, finals = colors[group], group.finals
         axes.plot(finals, [row] * len(finals), "o", color=color, ms=6, alpha=0.6, mew=0)
         axes.plot(np.mean(finals), row, "|", color=color, ms=16, mew=2.5)
-    axes.set_yticks(range(len(groups)), [short(group.label, 28) for group in groups])
+    axes.set_yticks(range(len(groups)), [short(group.label, label_width) for group in groups])
     axes.set(title="final, each run and their mean", ylim=(len(groups) - 0.4, -0.6))
     axes.locator_params("x", nbins=5)
     axes.margins(x=0.1)

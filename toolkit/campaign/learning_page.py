@@ -6,7 +6,7 @@ from typing import Any
 
 from toolkit.campaign import learning_charts
 from toolkit.campaign.learning_charts import GroupCurves
-from toolkit.campaign.ranking import Ranking
+from toolkit.campaign.ranking import MeanStd, Ranking
 from toolkit.report.canvas import Series
 from toolkit.report.run_learning import held_out_sets, pass_names
 from toolkit.run_folder.health import learning_warnings
@@ -69,13 +69,24 @@ def _section(ranking: Ranking, runs: dict[str, _RunCurves]) -> dict[str, Any]:
             found.append(GroupCurves(group=group, finished=finished, others=[*own.values()]))
         return found
 
-    curves = (runs[name].curves for group in ranking.groups for name in group.runs)
+    logged = (runs[name].curves for group in ranking.groups for name in group.runs)
+    others = [m for m in dict.fromkeys(m for each in logged for m in each) if m != ranking.score]
+    curves = {metric: by_group(metric) for metric in others}
     # A curve of one point, or one that is always zero, shows nothing.
-    drawn = (m for each in curves for m, c in each.items() if len(c) > 1 and any(c.values()))
-    panels = {m.title: by_group(m) for m in dict.fromkeys(drawn) if m != ranking.score}
+    panels = {
+        metric.title: groups
+        for metric, groups in curves.items()
+        if any(len(c) > 1 and any(c.values()) for g in groups for c in (*g.finished, *g.others))
+    }
     return {
         "ranking": ranking,
         "colors": learning_charts.colors(ranking),
         "scores": learning_charts.scores(ranking, by_group(ranking.score)),
         "metrics": panels and learning_charts.metrics(ranking, panels),
+        # By metric and then by group, the other held-out scores at the last evaluation.
+        "finals": {
+            metric.metric: {g.group: MeanStd.of([c[max(c)] for c in g.finished]) for g in groups}
+            for metric, groups in curves.items()
+            if metric.held_out
+        },
     }

@@ -58,7 +58,7 @@ def _page(run: Run) -> dict[str, Any]:
         "steps_done": state.step,
         **learning(config, lines, evaluations),
         "samples": samples.training_samples(run.samples, lines),
-        "held_out_samples": samples.held_out_samples(run.path / "eval_samples.jsonl", evaluations),
+        "held_out_samples": samples.held_out_samples(run.eval_samples, evaluations),
         "trains": config.train.steps > 0,
         **(_speed(run, config, plan, profile, lines) if config.train.steps else {}),
     }
