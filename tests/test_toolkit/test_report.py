@@ -140,7 +140,7 @@ def test_a_runs_page_leads_with_warnings_and_shows_its_own_metrics_sets_and_answ
     ]
     assert page.locator("#scores b").all_inner_texts() == ["0.4", "0.8", "0.2", "0.4", "0.625"]
     assert drawn == ["reward", MARKUP, "reward/judge/tries", "pass@k", MARKUP, "math/openai/gsm8k"]
-    assert page.locator("#held-out .name").all_inner_texts() == [
+    assert page.locator("#held-out td:first-child").all_inner_texts() == [
         "all rows",
         MARKUP,
         "math/openai/gsm8k",

@@ -27,6 +27,10 @@ class GroupCurves:
     # Of the runs that are not in the mean.
     others: list[Series]
 
+    @property
+    def all(self) -> list[Series]:
+        return [*self.finished, *self.others]
+
 
 def colors(ranking: Ranking) -> dict[SeedGroup, str]:
     """The best groups each have a colour, and the rest are grey."""
@@ -49,7 +53,7 @@ def scores(ranking: Ranking, curves: Sequence[GroupCurves]) -> Figure:
     """The score over the steps, and beside it every run's final score."""
     shown, color = ranking.ranked[:_MAX_ROWS], colors(ranking)
     # Runs that only evaluate have no curve.
-    if shown and all(len(curve) < 2 for each in curves for curve in (*each.finished, *each.others)):
+    if shown and all(len(curve) < 2 for each in curves for curve in each.all):
         figure = new_figure(0.3 * len(shown) + 0.9)
         _draw_finals(figure.add_subplot(xlabel=ranking.score.title), shown, color, 60)
         return figure

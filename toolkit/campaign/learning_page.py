@@ -72,11 +72,10 @@ def _section(ranking: Ranking, runs: dict[str, _RunCurves]) -> dict[str, Any]:
     logged = (runs[name].curves for group in ranking.groups for name in group.runs)
     others = [m for m in dict.fromkeys(m for each in logged for m in each) if m != ranking.score]
     curves = {metric: by_group(metric) for metric in others}
-    # A curve of one point, or one that is always zero, shows nothing.
     panels = {
         metric.title: groups
         for metric, groups in curves.items()
-        if any(len(c) > 1 and any(c.values()) for g in groups for c in (*g.finished, *g.others))
+        if any(len({*curve.values()}) > 1 for group in groups for curve in group.all)
     }
     return {
         "ranking": ranking,

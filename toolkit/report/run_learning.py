@@ -25,17 +25,17 @@ _FAULTS = re.compile(
     r"reward_(invalid|failed|none)_share|invalid_rewards|.*skipped_updates|preemptions|staleness"
 )
 _PASS_AT = re.compile(r"pass@(\d+)")
-_MAX_PANELS, _MAX_SETS_DRAWN = 60, 12
+_MAX_PANELS, _MAX_SETS_DRAWN, _MAX_COLUMNS = 60, 12, 7
 
 
 @dataclass(frozen=True, kw_only=True)
 class HeldOutTable:
-    """The latest evaluation beside the first: a row for all held-out rows, and one for each set."""
+    """The latest evaluation beside the first, by set and by metric."""
 
     first_step: int
     last_step: int
-    metrics: list[str]
-    # By set, each metric's first and latest value. All rows together have the name "".
+    columns: list[str]
+    # For each column, the first and the latest value.
     rows: dict[str, list[tuple[Any, Any]]]
 
 
@@ -157,11 +157,15 @@ def _held_out_table(evaluations: Sequence[Line]) -> HeldOutTable | None:
         and not (name.startswith("reward/") and _same(curve, reward))
         and (any(curve.values()) or not _FAULTS.fullmatch(name))
     ]
-    prefixes = {"": ""} | {name: f"{name}/" for name in sets}
-    rows = {
-        name: [(first.get(prefix + metric), last.get(prefix + metric)) for metric in metrics]
-        for name, prefix in prefixes.items()
-    }
+    prefixes = {"all rows": ""} | {name: f"{name}/" for name in sets}
+
+    def values(name: str, metric: str) -> tuple[Any, Any]:
+        return first.get(prefixes[name] + metric), last.get(prefixes[name] + metric)
+
+    # A wide table is turned on its side.
+    columns, rows = metrics, {name: [values(name, m) for m in metrics] for name in prefixes}
+    if len(metrics) > max(len(prefixes), _MAX_COLUMNS):
+        columns, rows = [*prefixes], {m: [values(name, m) for name in prefixes] for m in metrics}
     return HeldOutTable(
-        first_step=first["step"], last_step=last["step"], metrics=metrics, rows=rows
+        first_step=first["step"], last_step=last["step"], columns=columns, rows=rows
     )
