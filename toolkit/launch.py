@@ -72,16 +72,17 @@ def _configs(arguments: argparse.Namespace) -> list[Config]:
 def _launch_sweep(configs: list[Config]) -> tuple[list[dict[str, Any]], int]:
     """Launches the runs, and then compares them as far as they have got."""
     from toolkit.campaign import display
-    from toolkit.campaign.folders import current_ledger
-    from toolkit.campaign.task import report_if_over
+    from toolkit.campaign.folders import current_ledger, many_runs, report_if_over
     from toolkit.lifecycle.launcher import launch_all
     from toolkit.run_folder.multirun import Multirun
 
     sweep = Multirun(Path(str(configs[0].run_dir)).parent)
     launched = launch_all(configs, sweep)
-    ledger, _ = current_ledger(sweep)
-    report_if_over(sweep, ledger)
-    display.show_ending(sweep, ledger)
+    # In the folder of a run or a campaign, the table and the report are that one's.
+    if isinstance(many_runs(sweep.path), Multirun):
+        ledger, _ = current_ledger(sweep)
+        report_if_over(sweep, ledger)
+        display.show_ending(sweep, ledger)
     return launched
 
 

@@ -8,7 +8,7 @@ base:
   cluster.threads: 1
   generation.max_new_tokens: 6
   train.batch_size: 8
-  train.steps: 40
+  train.steps: 60
   eval.path: letters  # The demo's task has no other rows. Give your own held-out file here.
   eval.max_rows: 16
   eval.every_steps: 5

@@ -10,10 +10,12 @@ from conf.schema import Config
 from tests.support.campaigns import Trial, logged_run, results, write_lines
 from tests.support.launches import command_line, until
 from toolkit import status, stop
+from toolkit.campaign.folders import current_ledger, report_if_over
 from toolkit.campaign.learning_charts import mean_and_std
 from toolkit.campaign.ranking import rankings
 from toolkit.campaign.table import Row
 from toolkit.run_folder.health import learning_warnings
+from toolkit.run_folder.multirun import Multirun
 from toolkit.run_folder.scores import scores_of
 
 
@@ -111,9 +113,9 @@ def test_a_groups_curve_has_only_the_steps_of_all_its_runs():
     assert (mean, std) == ({0: 2, 5: 2}, {0: pytest.approx(2**0.5), 5: 0})
 
 
-def status_of(folder, capsys, exits=0):
+def status_of(folder, capsys):
     capsys.readouterr()
-    assert status.main([str(folder), "--json"]) == exits
+    assert status.main([str(folder), "--json"]) == 0
     return json.loads(capsys.readouterr().out)
 
 
@@ -124,7 +126,8 @@ def test_a_sweeps_axes_are_found_in_its_runs_and_unlike_scores_are_ranked_apart(
         (keys, metric), rate, seed = kinds[number // 6], number // 3 % 2, number % 3
         keys = {**keys, "seed": seed, "train": {"lr": [1e-6, 1e-3][rate]}}
         logged_run(tmp_path / str(number), keys, [{}], journal(**{metric: [10 * rate + seed]}))
-    (tmp_path / "results.csv").write_text("mine")
+    for name in ("results.csv", "report.html"):
+        (tmp_path / name).write_text("mine")
     groups = status_of(tmp_path, capsys)["groups"]
     assert [
         (*g["values"].values(), g["rank"], g["final_mean"], g["final_std"]) for g in groups
@@ -132,7 +135,14 @@ def test_a_sweeps_axes_are_found_in_its_runs_and_unlike_scores_are_ranked_apart(
         *(("grpo", 1e-3, 1, 11, 1), ("grpo", 1e-6, 2, 1, 1)),
         *(("sft", 1e-6, 1, 1, 1), ("sft", 1e-3, 2, 11, 1)),
     ]
-    assert (tmp_path / "results.csv").read_text() == "mine"
+    report_if_over(sweep := Multirun(tmp_path), current_ledger(sweep)[0])
+    assert sweep.results.read_text() == (tmp_path / "report.html").read_text() == "mine"
+
+
+def test_a_run_that_lost_its_last_evaluation_has_no_final_score(tmp_path, capsys):
+    logged_run(tmp_path / "0", {}, [{}] * 2, journal(reward=[5]))
+    (cell,) = status_of(tmp_path, capsys)["cells"]
+    assert (cell["state"], cell["final_score"], cell["best_score"]) == ("finished", None, 5)
 
 
 def test_a_campaign_from_before_scores_gets_them_and_keeps_its_columns(tmp_path, capsys):
@@ -141,7 +151,7 @@ def test_a_campaign_from_before_scores_gets_them_and_keeps_its_columns(tmp_path,
     assert trial.run() == 0
     assert "Without eval.path" in capsys.readouterr().out
     for folder, loss in zip(trial.column("folder"), (1, 3), strict=True):
-        write_lines(trial.path / folder / "eval.jsonl", journal(loss=[0.5, loss]))
+        write_lines(trial.path / folder / "eval.jsonl", journal(loss=[0.5, 2, loss]))
     ledger = json.loads((file := trial.path / "campaign.json").read_text())
     for row in ledger["rows"].values():
         for name in ("score_metric", "final_score", "best_score", "best_step"):
@@ -157,7 +167,7 @@ def test_a_campaign_from_before_scores_gets_them_and_keeps_its_columns(tmp_path,
     ]
 
 
-@pytest.mark.parametrize("kind", ["campaign", "sweep"])
+@pytest.mark.parametrize("kind", ["campaign", pytest.param("sweep", marks=pytest.mark.soak)])
 def test_a_stop_ends_the_running_run_starts_no_other_and_the_same_command_goes_on(
     tmp_path, capsys, kind
 ):

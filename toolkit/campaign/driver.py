@@ -10,12 +10,13 @@ from slurm.commands import SlurmError
 from toolkit.campaign import display, submission
 from toolkit.campaign.cells import Cell, expand
 from toolkit.campaign.file import CampaignSpec
+from toolkit.campaign.folders import report_if_over
 from toolkit.campaign.ledger import Campaign, Ledger
 from toolkit.campaign.preparation import Preparation
 from toolkit.campaign.progress import look_at, refresh
 from toolkit.campaign.ranking import compares_speed
 from toolkit.campaign.table import SET_ASIDE, Row
-from toolkit.campaign.task import accounted, report_if_over
+from toolkit.campaign.task import accounted
 from toolkit.inputs.models import explaining_os_errors
 from toolkit.lifecycle import pipeline, stages
 from toolkit.lifecycle.follower import PATIENCE_SECONDS

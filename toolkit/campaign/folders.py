@@ -3,6 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
+from conf.errors import InputError
 from conf.files import write_atomically
 from slurm.commands import SlurmError
 from toolkit.campaign.ledger import Campaign, Ledger
@@ -41,3 +42,15 @@ def current_ledger(folder: ManyRuns) -> tuple[Ledger, SlurmError | None]:
             return ledger, refresh(folder, ledger)
     except OSError:
         return (ledger := folder.load()), refresh(folder, ledger)
+
+
+def report_if_over(folder: ManyRuns, ledger: Ledger) -> None:
+    """Writes the report once no run is under way, if any has a result. A user's own file stays."""
+    if ledger.under_way or not any(r.score_metric or r.step_seconds for r in ledger.rows.values()):
+        return
+    from toolkit.campaign.page import write_campaign_report  # matplotlib is slow to import.
+
+    report = folder.path / "report.html"
+    with suppress(InputError, OSError):  # A full disk must not hide how the runs ended.
+        if not report.exists() or b"Written by Reshard" in report.read_bytes():
+            write_campaign_report(folder)

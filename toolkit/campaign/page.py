@@ -22,7 +22,7 @@ def write_campaign_report(folder: ManyRuns, output: Path | None = None) -> Path:
     pairs = [(seconds, c.seconds) for c in cells if (seconds := c.first.predicted_step_seconds)]
     errors = [abs(relative_error(*pair) or 0) for pair in pairs]
     repeated = [cell for cell in cells if cell.spread is not None]
-    reasons = ledger.by_reason().items()
+    reasons = [(why, names) for why, names in ledger.by_reason().items() if why[0] != "stopped"]
     page = {
         "ledger": ledger,
         "runs": runs,

@@ -78,10 +78,12 @@ def _with_scores(state: RunState, row: Row, metrics: Sequence[Line]) -> Row:
     scores = scores_of(state.config, metrics, list(read_journal(state.run.evaluations)))
     if not scores:
         return replace(row, score_metric="")
+    # A journal may have lost its last lines.
+    is_final = row.state == "finished" and scores.last_step >= state.step
     return replace(
         row,
         score_metric=scores.score.name,
-        final_score=scores.last if row.state == "finished" else None,
+        final_score=scores.last if is_final else None,
         best_score=scores.best,
         best_step=scores.best_step,
     )

@@ -4,15 +4,14 @@ import os
 import platform
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
-from conf.errors import InputError
 from conf.files import read_document
 from conf.site import installed_version
 from slurm import queue
-from toolkit.campaign.folders import ManyRuns
-from toolkit.campaign.ledger import Campaign, Ledger
+from toolkit.campaign.folders import report_if_over
+from toolkit.campaign.ledger import Campaign
 from toolkit.campaign.progress import refresh
 from toolkit.lifecycle import supervisor
 from toolkit.run_folder.run import Outcome, Run
@@ -47,15 +46,6 @@ def accounted(run: Run, job: str | None = None) -> Iterator[bool]:
                 ledger.change(name, state="running", gpu_hours=row.gpu_hours + hours)
             # This enters its ending, and that of any other whose node died without a word.
             refresh(campaign, ledger)
-
-
-def report_if_over(folder: ManyRuns, ledger: Ledger) -> None:
-    """Writes the report of runs that have results, once none is queued or running."""
-    if not ledger.under_way and any(r.score_metric or r.step_seconds for r in ledger.rows.values()):
-        from toolkit.campaign.page import write_campaign_report  # matplotlib is slow to import.
-
-        with suppress(InputError, OSError):  # A full disk must not hide how the runs ended.
-            write_campaign_report(folder)
 
 
 def _versions() -> str:

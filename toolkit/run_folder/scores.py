@@ -52,6 +52,7 @@ class Scores:
     score: Score
     first: float | None
     last: float | None
+    last_step: int
     best: float | None
     best_step: int | None
 
@@ -68,6 +69,7 @@ class Scores:
             score=score,
             first=_mean(values[:width]),
             last=means[lines[-1]["step"]],
+            last_step=lines[-1]["step"],
             best=None if best_step is None else finite[best_step],
             best_step=best_step,
         )
