@@ -5,7 +5,7 @@ plan        search or price a plan, and submit nothing
 status      where a run stands
 stop        have a run save and stop
 export      write a checkpoint's models for transformers, with no job
-report      write report.html for a run or a campaign
+report      write report.html for a run, a sweep or a campaign
 wandb_sync  send runs' metrics to Weights & Biases, as from a login node
 campaign    run a grid of benchmarks
 doctor      test a site, and write its site file

@@ -37,7 +37,7 @@ def test_a_cell_that_fails_or_cannot_run_stops_no_other(tmp_path, capsys):
     trial = Trial(tmp_path).write({"case": cases})
     assert trial.run() == 1
     assert trial.column("state") == ["failed", "no_fit", "invalid", "invalid", "finished"]
-    words = ["the service refused", "memory", "absent.jsonl", "at least 1", ""]
+    words = ["the service refused", "memory", "absent.jsonl", "only evaluates", ""]
     assert all(map(str.__contains__, trial.column("reason"), words))
     assert "torch 2." in trial.column("versions")[-1]
 
