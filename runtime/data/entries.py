@@ -98,6 +98,7 @@ def short_names(key: str, entries: Sequence[str]) -> list[str]:
 
 def _names_for(key: str, entry: str) -> list[str]:
     """From short to long. None has a slash, which parts the name of a metric."""
+    words: list[list[str | None]]
     if hub := hub_entry(key, entry):
         owner, _, name = hub.name.rpartition("/")
         words = [[name], [name, hub.config, hub.split], [owner, name, hub.config, hub.split]]

@@ -77,13 +77,15 @@ def test_the_same_passes_have_finished_and_more_extend_the_run(tmp_path, files, 
 
 @pytest.mark.soak
 def test_each_cell_of_a_campaign_has_the_steps_of_its_own_data(tmp_path, files):
-    trial = Trial(tmp_path, "train.passes=2")
+    trial = Trial(tmp_path)
     trial.base.remove("train.steps=3")
-    assert trial.write({"data.path": [files[:2], files[1]], "seed": [0, 1]}).run() == 0
+    grid = {"data.path": [files[:2], files[1]], "train.passes": [2, 4]}
+    # The demo's file sets train.steps.
+    assert trial.write(grid).run("--config-name=demo") == 0
     stored = [Config.load(trial.path / each / "config.yaml") for each in trial.column("folder")]
     cells = [(each.data.path, each.train.steps) for each in stored]
-    assert cells == [(files[:2], 7)] * 2 + [(files[1], 2)] * 2
-    assert trial.run() == 0 and trial.starts() == [1] * 4
+    assert cells == [(files[:2], 7), (files[:2], 14), (files[1], 2), (files[1], 4)]
+    assert trial.run("--config-name=demo") == 0 and trial.starts() == [1] * 4
 
 
 @pytest.mark.parametrize(

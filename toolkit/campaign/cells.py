@@ -115,6 +115,8 @@ class _Composer:
 
 def _plain(name: str, value: Any) -> Any:
     """The value as its key's type, or None if Hydra has to judge it."""
+    if name in ("train.steps", "train.passes"):  # Each also overrides the other in a file.
+        return None
     kind = KEYS[name].type if name in KEYS and ".NAME." not in name else None
     if kind in (float, float | None) and type(value) in (int, float, str):
         try:
