@@ -10,6 +10,12 @@ from types import SimpleNamespace
 KEY = "planted0" * 5
 
 
+def assert_no_key_in(folder):
+    files = [path for path in folder.rglob("*") if path.is_file()]
+    assert files
+    assert [path for path in files if KEY.encode() in path.read_bytes()] == []
+
+
 class WandbServer(ThreadingHTTPServer):
     """Keeps every history row that it gets, so a step that is sent twice shows."""
 
@@ -55,6 +61,8 @@ class WandbServer(ThreadingHTTPServer):
             name = variables["name"]
             bucket = {"id": name, "name": name} | self._stored(name) if name in self.runs else None
             return {"model": {"id": "1", "name": variables["project"], "bucket": bucket}}
+        if "ServerFeaturesQuery" in query:
+            return {"serverInfo": {"features": []}}
         if "createRunFiles" in query:
             return {"createRunFiles": {"runID": "1", "uploadHeaders": [], "files": []}}
         return (

@@ -9,7 +9,7 @@ import shutil
 import signal
 import subprocess
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import numpy as np
 import pytest
@@ -34,6 +34,7 @@ from tests.support.launches import (
     until,
 )
 from tests.support.shared import shared_data
+from tests.support.wandb_server import WandbServer, assert_no_key_in
 from toolkit.run_folder.run import tail
 
 SLURM = ("cluster=slurm", "cluster.poll_seconds=1")
@@ -349,6 +350,29 @@ def test_a_time_limit_that_brings_no_checkpoint_is_not_requeued(cluster, tmp_pat
     keys = (*stand_in(tmp_path, "idle"), *SLURM, f"run_dir={tmp_path}/run", "cluster.time=1")
     assert "Raise cluster.time" in launch(*keys, "wait=true", status=1).stderr
     assert len(starts(tmp_path / "run")) == 1
+
+
+@pytest.mark.soak
+def test_a_requeued_run_on_nodes_without_internet_is_one_wandb_run(cluster, tmp_path):
+    run = GatedRun(tmp_path, steps=6)
+    run.hold_at(3)
+    with closing(WandbServer()) as server:
+        # The nodes have their own loopback, where nothing listens.
+        run.env |= server.env(tmp_path / "home")
+        job = submit(run, "log.wandb=maths")
+        wait_for(cluster, run, job, run.is_held)
+        until(lambda: "toolkit.wandb_sync" in (run.path / "logs/train.log").read_text())
+        assert "Sent steps 1 to 3" in toolkit("wandb_sync", run.path, env=run.env).stdout
+        cluster.ask("scontrol", "requeue", job)
+        wait_for(cluster, run, job, lambda: cluster.field(job, "RestartCnt") == "1")
+        run.release()
+        wait_for_end(cluster, run, job)
+        toolkit("wandb_sync", run.path, env=run.env)
+    [sent] = server.runs.values()
+    trained = lines(run.path / "metrics.jsonl")
+    assert [row["_step"] for row in sent.history] == [1, 2, 3, 4, 5, 6]
+    assert [row["reward"] for row in sent.history] == [line["reward"] for line in trained]
+    assert_no_key_in(run.path)
 
 
 @pytest.mark.soak

@@ -26,9 +26,9 @@ from tests.support.launches import (
     toolkit,
     until,
 )
-from tests.support.wandb_server import KEY, WandbServer
+from tests.support.wandb_server import KEY, WandbServer, assert_no_key_in
 from toolkit.lifecycle import stages
-from toolkit.run_folder.run import Run
+from toolkit.run_folder.run import Run, tail
 from toolkit.tracking.history import complete_rows
 from toolkit.tracking.target import target_of
 
@@ -54,12 +54,6 @@ def record(run, steps, evaluations, reward=1.0, after=-1):
         journal = Journal(path, range(after + 1), run.superseded)
         for step in numbers:
             journal.add(step, [{"reward": reward, "kl": float("nan"), "memory_gb": [1.0]}])
-
-
-def assert_no_key_in(folder):
-    files = [path for path in folder.rglob("*") if path.is_file()]
-    assert files
-    assert [path for path in files if KEY.encode() in path.read_bytes()] == []
 
 
 def assert_is_the_runs(history, folder):
@@ -169,7 +163,7 @@ def test_a_server_that_goes_silent_does_not_keep_the_job_from_ending(tmp_path, s
     run = Run(tmp_path / "run")
     keys = (*stand_in(tmp_path, "linger"), f"run_dir={run.path}", "log.wandb=true")
     with launching(*keys, env=env | {MARK: "shows it to `processes`"}) as job:
-        until(lambda: run.progress.exists() and "Logging to W&B" in run.train_log.read_text())
+        until(lambda: run.progress.exists() and "Logging to W&B" in tail(run.train_log))
         server.answering.clear()
         run.request_stop()
         said = job.communicate(timeout=90)[0]
