@@ -19,8 +19,7 @@ from tests.support.launches import QUICK, stand_in, starts, status_of, until
 from tests.support.shared import ROOT
 from toolkit import launch
 
-COMMANDS = re.findall(r"^(\w+) +\w", (ROOT / "toolkit/__main__.py").read_text(), re.MULTILINE)
-COMMANDS = [name for name in COMMANDS if name not in ("from", "import")]
+COMMANDS = re.findall(r"^(\w+)  +\w", (ROOT / "toolkit/__main__.py").read_text(), re.MULTILINE)
 
 
 def answer(main, capsys, *arguments):
@@ -117,6 +116,10 @@ def test_the_manuals_example_runs(tmp_path, monkeypatch):
     )
     assert [line["step"] for line in seen["result"].metrics] == [1, 2, 3]
     assert seen["result"].last_reward == seen["result"].metrics[-1]["reward"]
+    assert toolkit.run("--resume", seen["result"].run_dir, "train.steps=4").step == 4
+    alone = (*seen["keys"], "train.steps=0", "eval.path=letters")
+    assert toolkit.estimate(*alone).steps == 0
+    assert [line["step"] for line in toolkit.run(*alone).evaluations] == [0]
     dry = toolkit.run(*seen["keys"], "dry_run=true")
     assert dry.state == "dry_run"
     assert "runtime.main" in dry.script
