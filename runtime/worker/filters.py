@@ -12,9 +12,9 @@ from search.plan.graph import Call
 OUTPUTS = ("priority", "keep")
 
 
-def has_spread(rewards: np.ndarray) -> np.ndarray:
+def has_spread(rewards: np.ndarray, tolerance: float = 0.0) -> np.ndarray:
     """Whether a group's valid rewards differ, from [groups, samples] to [groups]."""
-    spread: np.ndarray = np.fmax.reduce(rewards, 1) > np.fmin.reduce(rewards, 1)
+    spread: np.ndarray = np.fmax.reduce(rewards, 1) - np.fmin.reduce(rewards, 1) > tolerance
     return spread
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from conf.errors import InputError
 from runtime.algorithms.loading import load_function
+from runtime.algorithms.maths import ROUNDING
 from runtime.journal import append_lines, sync_file
 from runtime.rewards.retokenize import Retokenizer
 from runtime.samples import Results, Samples
@@ -64,7 +65,10 @@ class HostCalls:
             _collect(loader, samples, reply, metrics)
         else:
             rewards = np.concatenate(list(samples.columns[call.reads[0]].values()))
-            priority = has_spread(rewards.reshape(rows, -1))[:, None]
+            # A model's scores of equal answers differ by rounding, and so by the plan.
+            weight = sum(abs(weight) for _, weight in self.reward_models.values())
+            tolerance = weight * ROUNDING[samples.options["dtype"]]
+            priority = has_spread(rewards.reshape(rows, -1), tolerance)[:, None]
             keep = np.ones((rows, call.samples_per_row), bool)
             flat = max(0, self.kept_rows - int(priority.sum()))
             reply.means["kept_no_spread_share"] = (flat, self.kept_rows)

@@ -118,6 +118,15 @@ def test_flat_rows_fill_the_batch_alike_on_any_plan(ranks, tmp_path, more):
         assert all(0.3 < share < 0.7 for share in split.column("skipped_share"))
 
 
+def test_a_reward_models_rounding_is_no_spread(ranks, tmp_path):
+    keys = task(tmp_path, flat_rows=range(8)) | {"models.reward.path": "tiny"}
+    keys |= {"train.oversample": 2, "generation.top_k": 1}
+    noise = "def score(completions, **columns):\n    return [1e-5, 0, 0, 0]"
+    (tmp_path / "score.py").write_text(noise)
+    [metrics] = train(ranks, tmp_path / "run", keys).metrics
+    assert (metrics["no_spread_share"], metrics["kept_no_spread_share"]) == (0, 1)
+
+
 def test_samples_that_a_users_filter_drops_count_as_if_its_loss_masked_them(ranks, tmp_path):
     keys = task(tmp_path, flat_rows=()) | {"algorithm": "picky", "train.minibatches": 2}
     runs = []
