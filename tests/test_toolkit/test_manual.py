@@ -85,7 +85,7 @@ def test_the_names_in_trls_columns_are_trls():
     import transformers
     import trl
 
-    files = [*Path(trl.__file__).parent.glob("[tr]*/*.py")]
+    files = [*Path(trl.__file__).parent.rglob("*.py")]
     files += [Path(transformers.__file__).with_name(n) for n in ("trainer.py", "training_args.py")]
     words = set(re.findall(r"\w+", " ".join(path.read_text() for path in files)))
     cells = [row[-1] for name in ("Batch sizes", "Keys", "Algorithms") for row in table(name)]

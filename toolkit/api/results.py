@@ -31,8 +31,6 @@ class Estimate:
     peak_memory_gb: float
     device_memory_gb: float
     host_memory_gb_per_node: float
-    # The most that the checkpoints and the export take.
-    disk_gb: float
     # The most that checkpoints and exports take.
     disk_gb: float
     calls: Mapping[str, CallEstimate]

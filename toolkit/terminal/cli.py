@@ -47,11 +47,15 @@ class _ShowHelp(argparse.Action):
     """Prints the whole help with the keys of `const`, or the one topic that is named."""
 
     def __call__(
-        self, parser: argparse.ArgumentParser, _: Any, asked: Any, *__: Any, **___: Any
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: Any,
+        values: Any,
+        option_string: Any = None,
     ) -> NoReturn:
         topics = key_help.topics(self.const)
-        if isinstance(asked, str) and asked in topics:
-            print(topics[asked])
+        if values in topics:
+            print(topics[values])
         else:
             index = f"topics: {', '.join(topics)}\n--help TOPIC shows one of them."
             keys = ["Keys, with their defaults, by topic.", *topics.values(), index]

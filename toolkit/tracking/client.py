@@ -98,7 +98,7 @@ def session(run: Run, target: WandbTarget) -> Iterator[WandbSession]:
             dir=scratch,
             resume=None if offline else "allow",
             reinit="create_new",
-            settings=wandb.Settings(**_SETTINGS, **timeout),
+            settings=wandb.Settings(**(_SETTINGS | timeout)),
         )
         try:
             yield WandbSession(run, remote)
