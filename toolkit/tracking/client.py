@@ -86,7 +86,9 @@ def session(run: Run, target: WandbTarget) -> Iterator[WandbSession]:
     import wandb
 
     offline = mode() == "offline"
-    timeout = {} if "WANDB_INIT_TIMEOUT" in os.environ else {"init_timeout": _CONNECT_SECONDS}
+    timeout: dict[str, Any] = (
+        {} if "WANDB_INIT_TIMEOUT" in os.environ else {"init_timeout": _CONNECT_SECONDS}
+    )
     # The client's files and debug logs stay out of the run folder, which people share.
     with TemporaryDirectory(ignore_cleanup_errors=True) as scratch, _explaining_errors():
         remote = wandb.init(
@@ -98,7 +100,7 @@ def session(run: Run, target: WandbTarget) -> Iterator[WandbSession]:
             dir=scratch,
             resume=None if offline else "allow",
             reinit="create_new",
-            settings=wandb.Settings(**(_SETTINGS | timeout)),
+            settings=wandb.Settings(**_SETTINGS, **timeout),
         )
         try:
             yield WandbSession(run, remote)
