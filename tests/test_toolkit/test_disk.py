@@ -1,4 +1,3 @@
-import json
 import shutil
 
 import pytest
@@ -36,13 +35,10 @@ def test_the_plan_counts_the_kept_the_best_and_the_draft_and_warns(tmp_path, mon
     keys = ["cluster=h100", "profile=datasheet", "plan=heuristic", "algorithm=sft"]
     keys += ["models.actor.path=llama-3.1-8b", "checkpoint.keep=3", "checkpoint.keep_best=loss"]
     keys += ["workload.prompt_tokens=8", "workload.response_tokens=8", f"run_dir={tmp_path}/a/b"]
-    plan.main([*keys, "json=true"])
-    parameters = 8.030261248
-    expected = (5 * 12 + 2) * parameters
-    assert json.loads(capsys.readouterr().out)["disk_gb"] == pytest.approx(expected, rel=1e-3)
     usage = shutil.disk_usage(tmp_path)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=490e9))
     plan.main(keys)
     said = capsys.readouterr().out
+    # 8.03 billion parameters, at 12 bytes in each of five checkpoints and 2 in the export.
     assert "at most 497.9 GB: 96.4 GB for each checkpoint (3 kept, the best and one" in said
     assert f"Warning: {tmp_path} has 490.0 GB free" in said

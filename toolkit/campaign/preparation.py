@@ -11,6 +11,7 @@ from conf.errors import InputError
 from conf.schema import Config
 from conf.secrets import redact, secrets
 from profiler import cache
+from runtime.checkpoint.start import start_step
 from runtime.stored import read_intact
 from search.costs.datasheet import datasheet
 from search.costs.profile import Profile
@@ -124,7 +125,7 @@ class Preparation:
             run.note_changes(resumption.step, resumption.told)
         self.notes |= dict.fromkeys(f"{name}: {note}" for note in resumption.notes)
         predicted = plan.predicted
-        seconds = predicted.run_seconds(config.train.steps)
+        seconds = predicted.run_seconds(max(0, config.train.steps - start_step(config)))
         self.ledger.change(
             name,
             predicted_step_seconds=predicted.step_seconds,
