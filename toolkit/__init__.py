@@ -12,11 +12,21 @@ if TYPE_CHECKING:
     from runtime.algorithms.batch import Batch, Mean, Output
     from runtime.algorithms.maths import clipped_policy_loss, kl_estimate, whiten
     from toolkit.api.functions import estimate, run
-    from toolkit.api.results import CallEstimate, Estimate, RunResult
+    from toolkit.api.results import CallEstimate, PlanEstimate, RunResult
 
 __all__ = [
-    "Batch", "CallEstimate", "Estimate", "InputError", "Mean", "Output", "RunResult",
-    "clipped_policy_loss", "estimate", "kl_estimate", "run", "whiten",
+    "Batch",
+    "CallEstimate",
+    "InputError",
+    "Mean",
+    "Output",
+    "PlanEstimate",
+    "RunResult",
+    "clipped_policy_loss",
+    "estimate",
+    "kl_estimate",
+    "run",
+    "whiten",
 ]  # fmt: skip
 
 _HOMES = {
@@ -24,7 +34,7 @@ _HOMES = {
     "runtime.algorithms.batch": ("Batch", "Mean", "Output"),
     "runtime.algorithms.maths": ("clipped_policy_loss", "kl_estimate", "whiten"),
     "toolkit.api.functions": ("estimate", "run"),
-    "toolkit.api.results": ("CallEstimate", "Estimate", "RunResult"),
+    "toolkit.api.results": ("CallEstimate", "PlanEstimate", "RunResult"),
 }
 
 

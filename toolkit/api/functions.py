@@ -9,7 +9,7 @@ import msgspec
 
 from conf.errors import InputError
 from toolkit.api.process import call_command
-from toolkit.api.results import Estimate, RunResult
+from toolkit.api.results import PlanEstimate, RunResult
 from toolkit.plan import listed_keys
 from toolkit.run_folder.metrics import read_journal
 from toolkit.run_folder.run import Run
@@ -33,7 +33,7 @@ def run(*overrides: str | Path) -> RunResult:
     return msgspec.convert(_with_summary(summary) | more, RunResult, dec_hook=_as_path)
 
 
-def estimate(*overrides: str | Path) -> Estimate:
+def estimate(*overrides: str | Path) -> PlanEstimate:
     """Searches or prices a plan, with the arguments of `python -m toolkit.plan`.
 
     Nothing is submitted. Bad input, or a job that cannot fit, raises `InputError`.
@@ -41,7 +41,7 @@ def estimate(*overrides: str | Path) -> Estimate:
     arguments = _checked("estimate", overrides, "--save", "--picture")
     for key in listed_keys(arguments):
         raise InputError(f"toolkit.estimate returns one plan. Call it for each value of {key}.")
-    return msgspec.convert(_with_summary(call_command("plan", arguments)), Estimate)
+    return msgspec.convert(_with_summary(call_command("plan", arguments)), PlanEstimate)
 
 
 def _checked(function: str, overrides: Sequence[object], *own_flags: str) -> list[str]:

@@ -18,7 +18,7 @@ class CallEstimate:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Estimate:
+class PlanEstimate:
     """A plan with its predicted time and memory."""
 
     step_seconds: float
@@ -76,6 +76,6 @@ class RunResult:
     evaluations: tuple[Mapping[str, Any], ...] = field(default=(), repr=False)
     # Of a dry run: the job script, and the plan if there is a profile to make one from.
     script: str | None = field(default=None, repr=False)
-    plan: Estimate | None = field(default=None, repr=False)
+    plan: PlanEstimate | None = field(default=None, repr=False)
     # All that `toolkit.launch json=true` prints.
     summary: Mapping[str, Any] = field(repr=False)
