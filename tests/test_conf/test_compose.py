@@ -14,7 +14,7 @@ from toolkit.reference import page
     [
         ("train.stpes=3", "train.stpes is not a config key. Did you mean train.steps"),
         ("train.steps=many", "train.steps must be a whole number, not 'many'"),
-        ("train.steps=0", "train.steps=0 must be at least 1"),
+        ("train.steps=0", "train.steps=0 only evaluates, and eval.path is not set"),
         ("train.lr=nan", "must be a finite number"),
         ("algorithm=gpro", "Choose from .*grpo"),
         ("algorithm.lamb=1", "not an option of ppo. Did you mean lam"),
@@ -59,8 +59,10 @@ def test_the_reference_page_has_every_key_and_option():
     written = (ROOT / "docs/configuration.md").read_text()
     assert written == page(), "run `make docs`"
     structure = {"name", "module", "data", "limits", "calls", "least_samples_per_prompt"}
-    structure |= {"optional_calls", "zero_advantage"}
+    structure |= {"optional_calls", "zero_advantage", "shared_options"}
+    sections = dict(each.split("\n", 1) for each in written.split("## algorithm=")[1:])
     for path in (BUILT_IN / "algorithm").glob("*.yaml"):
+        section = sections.get(path.stem, "")
+        section += sections["grpo"] * ("the options of `grpo`" in section)
         for option in compose([f"algorithm={path.stem}"]).algorithm.keys() - structure:
-            section = written.partition(f"## algorithm={path.stem}\n")[2].partition("##")[0]
             assert f"`algorithm.{option}`" in section
