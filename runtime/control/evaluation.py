@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from runtime.control.step_state import Metrics, StepState
+from runtime.control.metrics import Metrics
+from runtime.control.step_state import StepState
 from runtime.data.held_out import HeldOut
 from search.plan.held_out import pass_sizes
 

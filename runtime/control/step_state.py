@@ -1,19 +1,19 @@
 """One pass of a schedule over a batch of rows, as the master knows it: metadata only."""
 
-from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
+from runtime.control.assignment import Assignment
 from runtime.control.dispatch import Requests, Task
 from runtime.control.dp_split import DpSplit
+from runtime.control.metrics import Metrics
 from runtime.control.rollouts import Rollout, Rollouts
 from runtime.control.selection import Selection
 from runtime.data.rows import Rows
 from runtime.transport.requests import Advance, Reply, Request
-from search.plan.batching import divide
 from search.plan.filtering import DROPPED_SHARE
 from search.plan.graph import RESPONSE, Call, Graph, Kind
 from search.plan.placement import Layout
@@ -21,23 +21,6 @@ from search.plan.sample_cost import SampleCost
 from search.plan.schedule import Action, Verb
 from search.plan.scorers import Scorers
 from search.plan.skipping import SKIPPED_SHARE
-
-
-class Metrics:
-    """Metrics added up over ranks: each mean as [sum, count], and plain totals."""
-
-    def __init__(self) -> None:
-        self.means: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
-        self.totals: Counter[str] = Counter()
-
-    def add(self, other: "Metrics") -> None:
-        for name, parts in other.means.items():
-            self.means[name] += parts
-        self.totals.update(other.totals)
-
-    def values(self) -> dict[str, Any]:
-        means = {name: float(a / b) if b else None for name, (a, b) in self.means.items()}
-        return {**dict(sorted(means.items())), **self.totals}
 
 
 class StepState:
@@ -62,8 +45,7 @@ class StepState:
     ) -> None:
         self._graph, self._data, self._rows = graph, data, np.array(rows)
         self.step, self._steps_done, self._rollouts = step, steps_done, rollouts
-        self._minibatches = minibatches if step > 0 else 1
-        self._scorers, self._costs = scorers, costs
+        self._scorers = scorers
         self.tasks: dict[Task, Action] = {}
         self.metrics = Metrics()
         # In an evaluation: by metric, each sample's reward and its parts.
@@ -75,6 +57,8 @@ class StepState:
         # By sample: for each model call the rank with its keys, and for a key of tokens the length.
         self._holders: dict[str, np.ndarray] = {}
         self._lengths: dict[str, np.ndarray] = {}
+        if graph.data_keys:
+            self._lengths[RESPONSE] = data.response_lengths[self._rows].ravel()
         self._generating = [call for call in graph.calls.values() if call.kind is Kind.GENERATE]
         for call in self._generating:
             # The rounds fill these arrays in place, before any other call reads them.
@@ -83,11 +67,14 @@ class StepState:
                 rollout.holders,
                 rollout.lengths,
             )
-        # By train call, whether it skips each sample.
-        self._skipped: dict[str, np.ndarray] = {}
-        self._selection: Selection | None = None
-        # Calls on the same tokens with the same dp share one split.
-        self._splits: dict[tuple[Any, ...], DpSplit] = {}
+        self._assignment = Assignment(
+            graph,
+            self._rows,
+            data.prompt_lengths[self._rows],
+            self._lengths,
+            minibatches=minibatches if step > 0 else 1,
+            costs=costs,
+        )
 
     @property
     def done(self) -> bool:
@@ -132,8 +119,8 @@ class StepState:
                 places = self._scorers.places(self._rows).repeat(call.samples_per_row)
                 split = DpSplit(places, self._rows, dp=len(replicas), minibatch_count=1)
             else:
-                split = self._split(call, layout.dp)
-            fields = split.fields(holders, self._skipped.get(call.name))
+                split = self._assignment.split(call, layout.dp)
+            fields = split.fields(holders, self._assignment.skipped.get(call.name))
         requests = (vars(common) | own for own in fields)
         return zip(replicas.reshape(len(replicas), -1).tolist(), requests, strict=True)
 
@@ -155,7 +142,7 @@ class StepState:
                 self._note_selection(call, reply)
             self._rollouts.end_round(self.step, rank, map(Advance._make, reply.advances))
             for name, samples in reply.skipped.items():
-                self._note_skipped(self._graph.calls[name], samples)
+                self._assignment.skip(self._graph.calls[name], samples)
         if action.verb is Verb.CALL and call.writes and call.kind is not Kind.GENERATE:
             self._note_keys(call, self._layout(action), task)
 
@@ -166,9 +153,9 @@ class StepState:
             means["cut_off_share"] += (self.cut_off.sum(), len(rollout.ended))
             if self.step > 0:
                 means["staleness"] += (rollout.age, rollout.lengths.sum())
-        for name, skipped in self._skipped.items():
+        for name, skipped in self._assignment.skipped.items():
             call = self._graph.calls[name]
-            lengths = self._response_lengths(call.response) * self._given(call)
+            lengths = self._lengths[call.response] * self._assignment.given(call)
             metric = self._graph.metric_prefixes[call.model or ""] + SKIPPED_SHARE
             self.metrics.means[metric] += (lengths[skipped].sum(), lengths.sum())
 
@@ -186,8 +173,7 @@ class StepState:
 
     def lengths(self) -> tuple[np.ndarray, np.ndarray]:
         """The tokens of each sample's prompt, and of its response: two arrays of [samples]."""
-        known = RESPONSE in (*self._graph.data_keys, *self._lengths)
-        responses = self._response_lengths(RESPONSE if known else next(iter(self._lengths)))
+        responses = self._lengths.get(RESPONSE, next(iter(self._lengths.values())))
         prompts = self._data.prompt_lengths[self._rows]
         return prompts.repeat(len(responses) // len(self._rows)), responses
 
@@ -197,7 +183,7 @@ class StepState:
 
     def _note_keys(self, call: Call, layout: Layout, task: Task) -> None:
         """Notes the keys' lengths and holders: the first rank of each replica's last stage."""
-        split = self._split(call, layout.dp)
+        split = self._assignment.split(call, layout.dp)
         keepers = layout.group(layout.device(pp_rank=layout.pp - 1), "dp")
         if not call.on_host:
             self._holders[call.name] = np.array(keepers)[split.replicas]
@@ -207,65 +193,16 @@ class StepState:
             lengths[split.samples] = found
             self._lengths |= {key: lengths for key, made in call.writes.items() if made == "tokens"}
 
-    def _note_skipped(self, call: Call, samples: list[int]) -> None:
-        self._skipped[call.name] = np.zeros(len(self._rows) * call.samples_per_row, bool)
-        self._skipped[call.name][samples] = True
-
     def _note_selection(self, call: Call, reply: Reply) -> None:
         shape = (len(self._rows), call.samples_per_row)
-        self._selection = Selection(reply.kept_rows, reply.dropped, shape)
-        self.metrics.means[DROPPED_SHARE] += self._selection.dropped_share
+        selection = self._assignment.selection = Selection(reply.kept_rows, reply.dropped, shape)
+        self.metrics.means[DROPPED_SHARE] += selection.dropped_share
 
     def logged_lines(self) -> list[dict[str, Any]]:
         """The lines for samples.jsonl. After a filter, each says whether it was `dropped`."""
         trains = (self._graph.calls[name] for name in self._graph.trained.values())
         call = next((each for each in trains if each.response == RESPONSE), None)
-        if not (self._selection and call):
+        if not (self._assignment.selection and call):
             return self._logged_samples
-        given = zip(self._logged_samples, self._given(call).tolist(), strict=False)
+        given = zip(self._logged_samples, self._assignment.given(call).tolist(), strict=False)
         return [{"dropped": not kept} | line for line, kept in given]
-
-    def _given(self, call: Call) -> np.ndarray:
-        """Whether the call gets each sample, [samples]."""
-        if call.filtered_by and self._selection:
-            return self._selection.samples(call, whole_rows=self._graph.keeps_rows_whole(call))
-        return np.ones(len(self._rows) * call.samples_per_row, bool)
-
-    def _split(self, call: Call, dp: int) -> DpSplit:
-        """Balances the call's samples over its replicas by their cost."""
-        parts = self._minibatches if call.kind is Kind.TRAIN else 1
-        tokens = (call.response, call.uses_prompt, self._graph.keeps_rows_whole(call))
-        chosen = (call.filtered_by, call.drops_samples, call.name in self._skipped and call.name)
-        key = (*tokens, *chosen, parts, dp, self._costs.get(call.name))
-        if key not in self._splits:
-            places = self._places(call, dp, parts)
-            self._splits[key] = DpSplit(places, self._rows, dp=dp, minibatch_count=parts)
-        return self._splits[key]
-
-    def _places(self, call: Call, dp: int, parts: int) -> np.ndarray:
-        """`DpSplit`'s places. Minibatches are cut from the rows that the filter kept."""
-        each, given = call.samples_per_row, self._given(call)
-        filtered = self._selection if call.filtered_by else None
-        rows = filtered.rows if filtered else np.arange(len(self._rows))
-        samples = (rows[:, None] * each + np.arange(each)).ravel()
-        idle = (self._skipped.get(call.name, False) | ~given)[samples]
-        prompts = self._data.prompt_lengths[self._rows[rows]] * call.uses_prompt
-        divided = divide(
-            prompts * ~idle.reshape(-1, each).all(1),
-            self._response_lengths(call.response)[samples] * ~idle,
-            each,
-            whole_rows=self._graph.keeps_rows_whole(call),
-            minibatch_count=parts,
-            dp=dp,
-            cost=self._costs.get(call.name),
-        )
-        # Skipped samples weigh nothing, and would all fall to one replica.
-        divided[idle] = np.arange(idle.sum()) % dp * parts + divided[idle] % parts
-        places = np.full(len(given), -1)
-        places[samples] = np.where(given[samples], divided, -1)
-        return places
-
-    def _response_lengths(self, key: str) -> np.ndarray:
-        if key in self._graph.data_keys:
-            return self._data.response_lengths[self._rows].ravel()
-        return self._lengths[key]
