@@ -25,6 +25,7 @@ from runtime.worker.host_calls import ResultsByBatch
 from runtime.worker.sample_log import LOGGED_SAMPLES, FunctionResults
 from runtime.worker.sample_store import Columns
 from search.plan.graph import RESPONSE, Call, Kind
+from search.plan.reward_calls import has_weighted_model
 from search.plan.scorers import Scorers, work_metric
 
 
@@ -88,7 +89,7 @@ class ScoreCalls:
         self._run, self._transport, self._by_batch = run, transport, by_batch
         self._scorers = Scorers.of(config)
         self._pool = RewardPool(config.reward, config.seed)
-        self._totals = RewardTotals(config.reward, has_reward_model=bool(run.graph.reward_models))
+        self._totals = RewardTotals(config.reward, has_reward_model=has_weighted_model(config))
         # The training data's, and then the held-out data's.
         self._texts = [Text(data.folder) for data in run.open_data()]
         self._lock = Lock()

@@ -15,6 +15,11 @@ def reward_weights(config: Config) -> dict[str, float]:
     return first | {role: weight for role, weight in weights.items() if weight is not None}
 
 
+def has_weighted_model(config: Config) -> bool:
+    """Whether a model's score enters the reward. One with a weight of 0 is only logged."""
+    return any(reward_weights(config).values())
+
+
 def expand_reward(call: Call, config: Config, retokenized: Collection[str]) -> list[Call]:
     """The parts run side by side. The `retokenized` models read each sample in their own tokens."""
     parts, plain = [], Call(name=call.name, kind=call.kind, response=call.response)

@@ -38,6 +38,21 @@ def test_a_reward_is_the_weighted_sum_of_a_foreign_model_and_a_function(ranks, t
         assert sample["reward"] == pytest.approx(2 * score + 0.5 * found, abs=1e-4)
 
 
+def test_a_model_that_is_only_logged_leaves_an_unscored_sample_invalid(ranks, tmp_path):
+    (tmp_path / "r.py").write_text("def score(completions, **columns):\n    return [None, 1]")
+    keys = {
+        **SHORT,
+        "algorithm": "grpo",
+        "generation.samples_per_prompt": 2,
+        "models.judge.path": "tiny",
+        "models.judge.reward_weight": 0,
+        "reward.fn": f"{tmp_path}/r.py:score",
+        "reward.try_first": False,
+    }
+    run = train(ranks, tmp_path / "run", keys)
+    assert [each["reward"] for each in run.samples] == [None, 1] * 2
+
+
 def save_with_tokenizer(folder, tokenizer=None, **config):
     sizes = {"vocab_size": 320, "num_hidden_layers": 1, "bos_token_id": 0, "eos_token_id": END}
     save_tiny(folder, **sizes, **config)

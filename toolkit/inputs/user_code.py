@@ -25,7 +25,7 @@ from runtime.rewards.process import CallError, RewardWorker, by_process
 from runtime.rewards.specs import RewardSpec, read_specs, read_weights
 from runtime.rewards.trainer_state import trainer_state
 from search.plan.graph import Graph, Kind
-from search.plan.reward_calls import reward_weights
+from search.plan.reward_calls import has_weighted_model
 from toolkit.inputs.hub import Need
 from toolkit.inputs.models import locate
 
@@ -119,7 +119,7 @@ def check_rewards(
     config: Config, workers: dict[RewardSpec, RewardWorker], rows: Rows, key: str
 ) -> None:
     """Checks that the functions work on the data that the config key `key` names."""
-    alone = len(workers) == 1 and not reward_weights(config)
+    alone = len(workers) == 1 and not has_weighted_model(config)
     for spec, worker in workers.items():
         _check_columns(spec, worker.signatures()[spec], rows, key, config.reward.kwargs)
         if spec.checks_answers:
