@@ -70,5 +70,6 @@ def calibrate(problem: Problem, plan: Plan, steps: Sequence[dict[str, Any]]) -> 
 
 def _skipped(graph: Graph, steps: Sequence[dict[str, Any]]) -> dict[str, float]:
     keys = {name: graph.metric_prefixes[m] + SKIPPED_SHARE for m, name in graph.trained.items()}
-    shares = {name: [step[key] for step in steps if key in step] for name, key in keys.items()}
+    # A step whose filter dropped every sample has no share.
+    shares = {n: [s[key] for s in steps if s.get(key) is not None] for n, key in keys.items()}
     return {name: median(own) for name, own in shares.items() if own}

@@ -5,13 +5,14 @@ from functools import cached_property
 
 import numpy as np
 
+from runtime.data.columns import plain_name
 from runtime.data.rows import Rows
 from search.plan.held_out import HeldOutBatching
 
 
 def groups_of(rows: Rows) -> list[tuple[str, ...]]:
     """By row: its set, if there are several, and its `data_source` within that set."""
-    has_sources, groups = "data_source" in rows.summary.columns, []
+    has_sources, groups = "data_source" in map(plain_name, rows.summary.columns), []
     for row in range(len(rows)):
         source = rows.record(row).data_source if has_sources else None
         names = list(filter(None, (rows.part_name(row), source)))
@@ -21,7 +22,8 @@ def groups_of(rows: Rows) -> list[tuple[str, ...]]:
 
 class HeldOut:
     def __init__(self, rows: Rows, batching: HeldOutBatching, *, mixes_groups: bool) -> None:
-        """A reward comes by sample, and a loss as one mean of a batch, which then cannot mix."""
+        """Rewards come by sample, so a batch may mix groups. A loss is one mean over its batch,
+        so to report it by group, each batch must hold only one."""
         self._rows, self._batching, self.mixes_groups = rows, batching, mixes_groups
 
     @cached_property

@@ -27,6 +27,7 @@ class BatchLoader:
     ) -> None:
         self.request, self.call, self.folder = request, call, data.folder
         self._graph, self._data, self._store, self._options = graph, data, store, options
+        self.whole_rows = graph.keeps_rows_whole(call)
         self.sample_ids = [sample for minibatch in request.minibatches for sample in minibatch]
         rows = dict.fromkeys(sample // call.samples_per_row for sample in self.sample_ids)
         # By row of the batch, the row of the data.
@@ -43,14 +44,14 @@ class BatchLoader:
 
     def units(self, samples: Samples) -> list[list[Unit]]:
         """This replica's part of each minibatch."""
-        each, whole = self.call.samples_per_row, self._graph.keeps_rows_whole(self.call)
+        each = self.call.samples_per_row
         return [
             make_units(
                 minibatch,
                 [len(samples.prompts[sample // each]) for sample in minibatch],
                 samples.lengths(minibatch),
                 each,
-                whole_rows=whole,
+                whole_rows=self.whole_rows,
             )
             for minibatch in self.request.minibatches
         ]

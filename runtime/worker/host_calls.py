@@ -61,6 +61,8 @@ class HostCalls:
         if call.fn:
             returned = self._call_function(loader, samples, reply)
             priority, keep = read_outputs(call, returned, rows)
+            if loader.whole_rows:  # Half a pair is of no use, and must not take a row's place.
+                keep = keep & keep.all(1, keepdims=True)
             metrics = {name: value for name, value in returned.items() if name not in OUTPUTS}
             _collect(loader, samples, reply, metrics)
         else:

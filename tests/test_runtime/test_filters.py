@@ -7,8 +7,10 @@ import pytest
 
 from conf.compose import compose
 from conf.errors import InputError
+from runtime.control.update_check import UpdateCheck
 from runtime.worker.filters import choose
 from search.plan.graph_config import build_graph
+from tests.support.data import save_rows
 from tests.support.runs import at, difference, train
 
 REWARD = """
@@ -142,6 +144,31 @@ def test_samples_that_a_users_filter_drops_count_as_if_its_loss_masked_them(rank
     [metrics] = filtered.metrics
     assert metrics["dropped_share"] == 1 - metrics["good_share"] == sum(dropped) / 16
     assert difference(gradient(filtered), gradient(masked)) < 1e-4
+
+
+def test_a_pair_with_one_answer_dropped_gives_way_to_a_whole_one(ranks, tmp_path):
+    pairs = [("aaaaaa", "b"), ("c", "dd"), ("e", "ffffff"), ("gg", "h")]
+    rows = [{"prompt": "a", "chosen": one, "rejected": other} for one, other in pairs]
+    (tmp_path / "pick.py").write_text(
+        "from runtime.algorithms.dpo import loss\n"
+        "def pick(batch):\n    return {'keep': batch.lengths < 5}"
+    )
+    keys = {"algorithm": "dpo", "data.shuffle": False, "train.steps": 1, "train.beta1": 0}
+    keys |= {"train.batch_size": 2, "data.path": save_rows(tmp_path / "whole.jsonl", rows[1::2])}
+    own = {
+        "algorithm.module": tmp_path / "pick.py",
+        "+algorithm.calls.pick": "{kind:filter,fn:pick}",
+        "data.path": save_rows(tmp_path / "all.jsonl", rows),
+        "train.oversample": 2,
+    }
+    filtered = train(ranks, tmp_path / "a", keys | own, {"actor_train": at(dp=2)})
+    assert difference(gradient(filtered), gradient(train(ranks, tmp_path / "b", keys))) < 1e-4
+
+
+def test_a_filter_that_drops_everything_is_named_as_the_cause():
+    check = UpdateCheck({"actor": ""}, compose(["train.steps=1"]), [])
+    with pytest.raises(InputError, match="the filter dropped every sample"):
+        check.add(1, {"skipped_updates": 1, "dropped_share": 1.0, "reward": 0.5})
 
 
 def test_only_calls_that_no_function_reads_lose_single_samples():

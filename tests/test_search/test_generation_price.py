@@ -170,6 +170,7 @@ def test_skipped_samples_are_priced_from_a_key_or_from_the_last_run():
     assert seconds == pytest.approx(0.6 * whole.seconds["actor_train"])
     assert given.peak_memory_gb == whole.peak_memory_gb
     steps = [{"step_seconds": 1e4, "skipped_share": 0.4, "seconds/actor_train": seconds}]
+    steps.append({"step_seconds": 1, "skipped_share": None})
     learnt = calibrate(problem, Plan(calls=dict.fromkeys(problem.graph.placed, at())), steps)
     assert learnt.skipped_shares == {"actor_train": 0.4}
     assert learnt.factors["actor_train"] == pytest.approx(1, rel=0.1)

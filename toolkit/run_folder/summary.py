@@ -49,7 +49,7 @@ def notes_on(run: Run, metrics: list[dict[str, Any]]) -> list[str]:
     if count := sum(skips):
         notes.append(
             f"Updates were skipped in {count} of {len(metrics)} steps: a gradient was not finite, "
-            "or no sample had a valid reward."
+            "or every sample was invalid, dropped or masked."
         )
     return [*notes, *filter(None, [drift_warning(metrics)])]
 
