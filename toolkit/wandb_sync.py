@@ -1,8 +1,9 @@
 """Send runs' metrics to Weights & Biases, from a machine that has internet access.
 
   python -m toolkit.wandb_sync runs/maths
-  python -m toolkit.wandb_sync --follow runs/rates/*/
+  python -m toolkit.wandb_sync --follow runs/rates
 
+RUN_DIR is that of a launch, a sweep or a campaign.
 It sends the steps that W&B does not have yet, so it can be run again, also while a job runs.
 Exit status: 0; 1 if W&B is out of reach or refuses; 2 bad input.
 """
@@ -17,6 +18,8 @@ from conf.errors import InputError
 from conf.log_keys import Log
 from slurm import queue
 from slurm.commands import SlurmError
+from toolkit.campaign.folders import many_runs
+from toolkit.campaign.ledger import Campaign
 from toolkit.run_folder.run import Run, existing_run
 from toolkit.run_folder.state import RunState
 from toolkit.run_folder.status import status_of
@@ -38,7 +41,7 @@ def main(argv: list[str]) -> int:
     )
     parser.add_argument("--new", action="store_true", help="send all steps, as a new W&B run")
     arguments = parser.parse_intermixed_args(argv)
-    runs = {run.path: run for run in map(existing_run, arguments.run_dirs)}
+    runs = {run.path: run for path in arguments.run_dirs for run in _runs_in(path)}
     projects = {run: _project(run, Log(wandb=arguments.project)) for run in runs.values()}
     check_wandb_is_installed()
     uploads = {
@@ -46,6 +49,13 @@ def main(argv: list[str]) -> int:
         for run, project in projects.items()
     }
     return _in_turn(uploads)
+
+
+def _runs_in(path: str) -> list[Run]:
+    if not (folder := many_runs(path)):
+        return [existing_run(path)]
+    names = folder.load().rows if isinstance(folder, Campaign) else folder.names()
+    return [run for run in map(folder.run, names) if run.is_launched()]
 
 
 def _project(run: Run, asked: Log) -> str | None:

@@ -3,7 +3,6 @@
 It follows from the evaluations and the checkpoints that exist, so no kill leaves it out of date.
 """
 
-import re
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -14,7 +13,8 @@ from runtime.checkpoint.manifest import Best, DamagedError, published, read_mani
 
 def lower_is_better(metric: str) -> bool:
     """True for a loss or a KL divergence, also of one set. `reward/NAME` is always a reward."""
-    return bool(re.search(r"(?<!reward)(^|/)([^/]+_)?(loss|kl)$", metric))
+    *parents, name = metric.split("/")
+    return parents[-1:] != ["reward"] and name.rpartition("_")[2] in ("loss", "kl")
 
 
 def scores_of(metric: str, evaluations: Iterable[Mapping[str, Any]]) -> dict[int, float]:

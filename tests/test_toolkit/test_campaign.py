@@ -96,6 +96,23 @@ def test_the_budget_buys_each_cell_once_before_any_repeat(tmp_path, capsys):
     assert states == ["planned", "over_budget", "planned", "over_budget"]
 
 
+def test_a_resumed_cell_is_priced_by_the_steps_that_it_has_left(tmp_path, capsys):
+    trial = Trial(tmp_path, "train.steps=2", acts="advance,error").write({"seed": [0]})
+    assert trial.run() == 1
+    assert "Their checkpoints and exports take at most" in capsys.readouterr().out
+    [row] = results(trial.path)
+    spent, whole = float(row["gpu_hours"]), float(row["predicted_gpu_hours"])
+    for share, state in ((0.4, "over_budget"), (0.6, "planned")):
+        [cell] = rehearsal(trial, capsys, f"max_gpu_hours={spent + share * whole}")
+        assert (cell["state"], cell["predicted_gpu_hours"]) == (state, whole)
+
+
+def test_a_cell_that_trains_shares_no_check_with_one_that_only_evaluates(tmp_path):
+    trial = Trial(tmp_path, "eval.path=letters").write({"train.steps": [0, 2, 3]})
+    cells = expand(read_campaign(trial.file, [], [], None), Campaign(trial.path))
+    assert cells[0].task != cells[1].task == cells[2].task
+
+
 def test_runs_that_cost_more_than_predicted_use_up_the_budget(tmp_path, capsys):
     trial = Trial(tmp_path, "train.steps=1").write({"seed": [0, 1]})
     # Starting a process takes far longer than the tiny model's one step.

@@ -9,7 +9,7 @@ from conf.convert import convert
 from conf.schema import Config
 from tests.support.campaigns import Trial, logged_run, results, write_lines
 from tests.support.launches import command_line, until
-from toolkit import status, stop
+from toolkit import launch, status, stop
 from toolkit.campaign.folders import current_ledger, report_if_over
 from toolkit.campaign.learning_charts import mean_and_std
 from toolkit.campaign.ranking import rankings
@@ -137,6 +137,40 @@ def test_a_sweeps_axes_are_found_in_its_runs_and_unlike_scores_are_ranked_apart(
     ]
     report_if_over(sweep := Multirun(tmp_path), current_ledger(sweep)[0])
     assert sweep.results.read_text() == (tmp_path / "report.html").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("keys", "groups"),
+    [
+        ({"cluster": {"time": "4:00:00", "devices_per_node": 1}}, [2, 2]),
+        ({"checkpoint": {"keep": 5}}, [2, 2]),
+        ({"generation": {"temperature": 0.5}}, [1, 1, 2]),
+    ],
+)
+def test_a_resumed_run_of_a_sweep_leaves_its_group_only_if_it_learns_otherwise(
+    tmp_path, capsys, keys, groups
+):
+    for number in range(4):
+        own = {"seed": number % 2, "train": {"lr": [1e-6, 1e-3][number // 2]}}
+        logged_run(tmp_path / str(number), own | (keys if number == 1 else {}), [{"reward": 1}])
+    assert sorted(group["runs"] for group in status_of(tmp_path, capsys)["groups"]) == groups
+
+
+def test_runs_that_differ_in_more_than_the_seed_are_not_averaged(tmp_path, capsys):
+    for seed, rate in enumerate([1e-6, 1e-3]):
+        logged_run(tmp_path / str(seed), {"seed": seed, "train": {"lr": rate}}, [{"reward": seed}])
+    assert [g["values"] for g in status_of(tmp_path, capsys)["groups"]] == [
+        {"train.lr": 1e-3},
+        {"train.lr": 1e-6},
+    ]
+
+
+@pytest.mark.soak
+def test_a_cell_that_was_resumed_by_itself_counts(tmp_path, capsys):
+    trial = Trial(tmp_path, acts="error,finish").write({"seed": [0]})
+    assert trial.run() == 1
+    assert launch.main(["--resume", str(trial.path / trial.column("folder")[0])]) == 0
+    assert status_of(trial.path, capsys)["states"] == {"finished": 1}
 
 
 def test_a_run_that_lost_its_last_evaluation_has_no_final_score(tmp_path, capsys):

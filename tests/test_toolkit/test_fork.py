@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from conf.errors import InputError
+from tests.support.campaigns import Trial
 from tests.support.checkpoints import (
     EVERY_STEP,
     files_in,
@@ -18,6 +19,7 @@ from tests.support.models import save_tiny
 from tests.support.runs import at, difference, lines
 from tests.support.shared import ROOT
 from toolkit.launch import main
+from toolkit.run_folder.run import Run
 from toolkit.run_folder.state import RunState
 
 
@@ -112,6 +114,15 @@ def test_a_fork_with_no_steps_evaluates_its_checkpoint(ranks, keys, tmp_path):
     fork = trained(ranks, tmp_path / "fork", keys | alone)
     assert fork.evaluations == [source.evaluations[1]] and not fork.metrics
     assert RunState(fork.folder).finished and not fork.folder.checkpoints.exists()
+
+
+def test_a_campaigns_forks_have_their_sources_models(keys, source, tmp_path):
+    trial = Trial(tmp_path).write({"train.steps": [2, 3]})
+    own = {"algorithm": "ppo", "models.actor.path": None, "train.steps": None}
+    trial.run(*overrides(keys | own | from_step(source, 2)))
+    assert trial.column("state") == ["invalid", "finished"]
+    config = RunState(Run(trial.path / trial.column("folder")[1])).config
+    assert config.models["actor"].path == str(keys["models.actor.path"])
 
 
 @pytest.mark.soak

@@ -42,7 +42,10 @@ def keys_for(folder, scores):
 @pytest.mark.parametrize(
     ("metric", "lower"),
     [
-        *[(name, True) for name in ("loss", "math/loss", "critic_loss", "a/b/kl")],
+        *[
+            (name, True)
+            for name in ("loss", "math/loss", "critic_loss", "a/b/kl", "my_reward/loss")
+        ],
         *[(name, False) for name in ("reward", "pass@8", "loss/reward", "reward/loss", "gloss")],
         ("set/reward/win_or_loss", False),
     ],

@@ -133,7 +133,13 @@ def test_a_run_that_saved_nothing_may_start_again_as_any_task(again, run):
     assert len(starts(run)) == 2
 
 
-@pytest.mark.parametrize("name", ["config.yaml", "inputs.json", "checkpoints/step-1/model.bin"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("config.yaml", "inputs.json", "eval_samples.jsonl", "checkpoints/step-1/model.bin"),
+        *("checkpoints/start/rank-0.pt", "checkpoints/warmstart/rank-0.safetensors"),
+    ],
+)
 def test_somebody_s_files_are_never_overwritten(finished, tmp_path, name):
     (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
     (tmp_path / name).write_text("mine")

@@ -29,7 +29,7 @@ from tests.support.launches import (
 from tests.support.wandb_server import KEY, WandbServer, assert_no_key_in
 from toolkit.lifecycle import stages
 from toolkit.run_folder.run import Run, tail
-from toolkit.tracking.history import complete_rows
+from toolkit.tracking.history import complete_rows, retrained_steps
 from toolkit.tracking.target import target_of
 
 HELD_OUT = ("eval.path=letters", "eval.every_steps=2", "eval.max_rows=4")
@@ -74,6 +74,13 @@ def test_a_step_waits_for_its_evaluation_and_shares_its_row(tmp_path):
     assert (rows[2], rows[3]) == ({"reward": 1.0, "eval/reward": 2.0}, {"reward": 2.0})
 
 
+def test_an_evaluation_that_is_done_again_counts_as_a_repeated_step(tmp_path):
+    record(run := Run(tmp_path), [], [0])
+    assert retrained_steps(run) == []
+    record(run, [], [0], reward=2.0)
+    assert retrained_steps(run) == [0]
+
+
 def test_a_moved_folder_keeps_its_run_and_a_copy_gets_another(tmp_path, monkeypatch):
     (tmp_path / "rates/0").mkdir(parents=True)
     first = target_of(Run(tmp_path / "rates/0"), "team/maths")
@@ -107,7 +114,7 @@ def test_the_login_node_goes_on_where_a_job_left_off_and_sends_no_step_twice(tmp
     record(run, [3, 4, 5], [4], reward=2.0, after=2)
     said = toolkit("wandb_sync", run.path, env=env).stdout
     assert "Sent steps 4 to 5" in said
-    assert "A rollback repeated step 3." in said
+    assert "The run repeated step 3." in said
     [sent] = server.runs.values()
     assert [row["_step"] for row in sent.history] == [0, 1, 2, 3, 4, 5]
     assert [row.get("eval/reward") for row in sent.history] == [1, None, 1, None, 2, None]
@@ -128,7 +135,7 @@ def test_a_run_with_a_killed_rank_is_one_wandb_run_with_each_step_once(tmp_path,
         run.hold_at(100)
         said = process.communicate()[0]
     assert process.returncode == 0, said
-    assert "A rollback repeated step 5, 6, 7." in said
+    assert "The run repeated step 5, 6, 7." in said
     launch(*keys, "train.steps=9", env=env | run.env)
     [sent] = server.runs.values()
     assert_is_the_runs(sent.history, run.path)
@@ -205,11 +212,11 @@ def test_offline_mode_leaves_one_run_for_wandb_sync(tmp_path, server, env):
 
 @pytest.mark.soak
 def test_runs_from_before_are_sent_to_a_named_project_and_again_as_new(tmp_path, server, env):
-    runs = [Run(tmp_path / name) for name in "ab"]
+    runs = [Run(tmp_path / name) for name in ("a", "sweep/0")]
     for run in runs:
         record(run, [1, 2], [])
         compose().save(run.config)
-    paths = [run.path for run in runs]
+    paths = [tmp_path / "a", tmp_path / "sweep"]
     assert "--project" in toolkit("wandb_sync", *paths, env=env, status=2).stderr
     toolkit("wandb_sync", *paths, "--project", "old", env=env)
     assert toolkit("wandb_sync", *paths, env=env).stdout.count("no new step") == 2
@@ -218,4 +225,4 @@ def test_runs_from_before_are_sent_to_a_named_project_and_again_as_new(tmp_path,
         (r.settings["displayName"], r.settings["project"], len(r.history))
         for r in server.runs.values()
     ]
-    assert found == [("a", "old", 2), ("b", "old", 2), ("a", "old", 2)]
+    assert found == [("a", "old", 2), ("sweep/0", "old", 2), ("a", "old", 2)]

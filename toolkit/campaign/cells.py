@@ -34,7 +34,7 @@ class Cell:
     number: int
     repeat: int
     values: dict[str, Any]
-    # Or else why the keys make no config.
+    # Or else why the keys make no config. A fork's lacks its defaults, as its source comes first.
     config: Config | None
     problem: str = ""
     # Cells with the same task share one check and one plan.
@@ -70,7 +70,7 @@ def _check_roles(points: list[Cell]) -> None:
 def _point(number: int, values: dict[str, Any], keys: Keys, composer: "_Composer") -> Cell:
     cell = Cell(name=_digest(keys), number=number, repeat=1, values=values, config=None)
     try:
-        config = with_defaults(composer.config(keys))
+        config = with_defaults(given := composer.config(keys))
     except InputError as error:
         return replace(cell, problem=str(error))
     chosen = {name: repr(value) for name, value in flatten(config.non_default())}
@@ -78,8 +78,9 @@ def _point(number: int, values: dict[str, Any], keys: Keys, composer: "_Composer
     # A shared key may still decide whether a call runs, as train.kl_coef does.
     graph = build_graph(config)
     calls = [(each, graph.calls[each].skips_by) for each in graph.placed]
-    task = _digest(_without(chosen, Tag.SHARED) | {"calls": repr(calls)})
-    return replace(cell, name=name, config=config, task=task)
+    trains = config.train.steps > 0
+    task = _digest(_without(chosen, Tag.SHARED) | {"calls": repr(calls), "trains": trains})
+    return replace(cell, name=name, config=given if given.from_checkpoint else config, task=task)
 
 
 class _Composer:

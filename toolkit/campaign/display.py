@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
+from search.advice import gigabytes
 from toolkit.campaign.folders import ManyRuns
 from toolkit.campaign.ledger import Ledger
 from toolkit.campaign.ranking import Ranking, as_records, group_columns
@@ -21,18 +22,20 @@ def tally(rows: Iterable[Row]) -> str:
     return ", ".join(f"{count:,} {state}" for state, count in counts.items())
 
 
-def show_forecast(ledger: Ledger, notes: Iterable[str]) -> None:
+def show_forecast(ledger: Ledger, notes: Iterable[str], disk_bytes: int) -> None:
     cells = ledger.by_cell()
     head = ["cell", *cells[0][0].values, "devices", "step", "run", "GPU-hours", "state"]
     _print_table([head, *map(_forecast, cells)])
     planned = [row for row in ledger.rows.values() if row.state == "planned"]
-    hours = sum(row.predicted_gpu_hours or 0 for row in planned)
+    hours = sum(row.gpu_hours_needed for row in planned)
     sources = " and ".join(sorted({row.profile_source for row in planned}))
     if planned:
         say(
             f"\n{len(planned):,} runs to do: {hours:,.3g} GPU-hours without start-up, "
             f"predicted from a {sources} profile."
         )
+    if disk_bytes:
+        say(f"Their checkpoints and exports take at most {gigabytes(disk_bytes / 1e9)} of disk.")
     if ledger.max_gpu_hours is not None:
         say(f"{ledger.gpu_hours:,.3g} of {ledger.max_gpu_hours:g} GPU-hours are spent.")
     for note in notes:
@@ -117,9 +120,9 @@ def _show_ranking(ranking: Ranking) -> None:
 def _forecast(repeats: Sequence[Row]) -> list[str]:
     row, figures = repeats[0], ["", "", ""]
     if row.predicted_step_seconds and row.predicted_gpu_hours and row.device_count:
-        seconds = row.predicted_gpu_hours * 3600 / row.device_count
-        hours = f"{row.predicted_gpu_hours:,.3g}"
-        figures = [duration(row.predicted_step_seconds), duration(seconds), hours]
+        hours = row.predicted_gpu_hours if row.state == "finished" else row.gpu_hours_needed
+        seconds = hours * 3600 / row.device_count
+        figures = [duration(row.predicted_step_seconds), duration(seconds), f"{hours:,.3g}"]
     state = tally(repeats) if len(repeats) > 1 else row.state
     values = map(spell_value, row.values.values())
     return [str(row.cell), *values, str(row.device_count or ""), *figures, state]

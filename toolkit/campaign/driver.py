@@ -101,7 +101,8 @@ def _forecast(preparation: Preparation) -> None:
     ledger = preparation.ledger
     planned = [name for name, row in ledger.rows.items() if row.state == "planned"]
     ledger.admit(planned, beside=["queued", "running"])
-    display.show_forecast(ledger, preparation.notes)
+    disk = (size for n, size in preparation.disk_bytes.items() if ledger.rows[n].state == "planned")
+    display.show_forecast(ledger, preparation.notes, sum(disk))
 
 
 def _start(

@@ -8,7 +8,7 @@ from conf.files import write_atomically
 from slurm.commands import SlurmError
 from toolkit.campaign.ledger import Campaign, Ledger
 from toolkit.campaign.multirun import read_multirun
-from toolkit.campaign.progress import refresh
+from toolkit.campaign.progress import find_resumed, refresh
 from toolkit.campaign.ranking import group_columns
 from toolkit.campaign.table import as_csv, may_write
 from toolkit.run_folder.multirun import Multirun
@@ -39,9 +39,11 @@ def current_ledger(folder: ManyRuns) -> tuple[Ledger, SlurmError | None]:
         return ledger, silence
     try:
         with folder.editing() as ledger:
+            find_resumed(folder, ledger)
             return ledger, refresh(folder, ledger)
     except OSError:
-        return (ledger := folder.load()), refresh(folder, ledger)
+        find_resumed(folder, ledger := folder.load())
+        return ledger, refresh(folder, ledger)
 
 
 def report_if_over(folder: ManyRuns, ledger: Ledger) -> None:

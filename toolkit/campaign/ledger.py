@@ -85,7 +85,7 @@ class Ledger:
         others = (self.rows[name] for name in self.rows.keys() - set(names))
         committed = self.gpu_hours + sum(r.gpu_hours_to_come for r in others if r.state in beside)
         for name in names:
-            needed = self.rows[name].predicted_gpu_hours or 0
+            needed = self.rows[name].gpu_hours_needed
             if committed + needed <= budget:
                 committed += needed
             else:

@@ -9,6 +9,7 @@ from slurm.commands import SlurmError
 from slurm.queue import Snapshot
 from toolkit.campaign.ledger import Ledger
 from toolkit.campaign.progress import look_at
+from toolkit.campaign.ranking import compares_speed
 from toolkit.campaign.table import Row
 from toolkit.run_folder.multirun import Multirun, set_keys
 from toolkit.run_folder.state import RunState
@@ -53,14 +54,19 @@ def read_multirun(sweep: Multirun) -> tuple[Ledger, SlurmError | None]:
 def _axes(runs: Collection[dict[str, Any]]) -> list[str]:
     """The keys that tell the runs apart, without those that only follow from earlier ones.
 
-    So a sweep over `algorithm` has one axis, whatever else the algorithms' files set.
+    So a sweep over `algorithm` has one axis, whatever else the algorithms' files set. Keys that
+    leave the result alone are tried last: a run that resumed on other nodes stays in its group.
     """
-    names = dict.fromkeys(["seed", "algorithm.name", *(name for keys in runs for name in keys)])
+    names = dict.fromkeys(["algorithm.name", *(name for keys in runs for name in keys)])
     axes: list[str] = []
-    for name in names:
+    for name in sorted(names, key=lambda name: (_leaves_result_alone(name), name == "seed")):
         if name not in _NO_AXES and _kinds(runs, [*axes, name]) > _kinds(runs, axes):
             axes.append(name)
     return sorted(axes, key=lambda name: name == "seed")
+
+
+def _leaves_result_alone(name: str) -> bool:
+    return compares_speed([name]) or name.startswith(("checkpoint.", "log.", "watchdog."))
 
 
 def _kinds(runs: Collection[dict[str, Any]], axes: list[str]) -> int:

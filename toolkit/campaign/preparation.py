@@ -21,10 +21,13 @@ from toolkit.campaign.cells import Cell
 from toolkit.campaign.ledger import Campaign, Ledger
 from toolkit.campaign.shared_plans import SharedPlans
 from toolkit.inputs.check import Checked
+from toolkit.inputs.defaults import with_defaults
 from toolkit.lifecycle import pipeline, profile_job, stages
 from toolkit.lifecycle.resume import check_resume, with_kept_settings
+from toolkit.planning.disk import DiskUse
 from toolkit.planning.selection import NoFit
 from toolkit.run_folder.metrics import grouped
+from toolkit.run_folder.origin import with_inherited
 from toolkit.run_folder.run import Run, RunError
 from toolkit.run_folder.state import RunState
 from toolkit.terminal.output import say
@@ -52,16 +55,22 @@ class Preparation:
         self._campaign, self.ledger, self._dry_run = campaign, ledger, dry_run
         self.tasks: list[CellGroup] = []
         self.notes: dict[str, None] = {}
+        # By run, the most that its checkpoints and export take.
+        self.disk_bytes: dict[str, int] = {}
 
     def check(self, cells: Sequence[Cell]) -> None:
         """Makes the tasks of those cells whose row is `planned`."""
         alike: dict[tuple[Any, ...], dict[str, Config]] = defaultdict(dict)
         for cell in cells:
             if cell.config and self.ledger.rows[cell.name].state == "planned":
-                config = with_kept_settings(cell.config, self._campaign.run(cell.name))
-                # Cells that began on different days may have different tokens.
-                kept = (config.data.template_date, config.reward.on_none)
-                alike[cell.task, kept][cell.name] = config
+                with self._or_set_aside([cell.name]):
+                    config, run = cell.config, self._campaign.run(cell.name)
+                    if config.from_checkpoint:
+                        config = with_defaults(with_inherited(config, run))
+                    config = with_kept_settings(config, run)
+                    # Cells that began on different days may have different tokens.
+                    kept = (config.data.template_date, config.reward.on_none)
+                    alike[cell.task, kept][cell.name] = config
         by_task, accepted = grouped(cells, lambda cell: cell.task), set()
         for (task, _), configs in _with_news("Checked", alike.items()):
             with self._or_set_aside(configs):
@@ -124,13 +133,18 @@ class Preparation:
             stages.write_run(checked, plan, None if kept else profile)
             run.note_changes(resumption.step, resumption.told)
         self.notes |= dict.fromkeys(f"{name}: {note}" for note in resumption.notes)
-        predicted = plan.predicted
-        seconds = predicted.run_seconds(max(0, config.train.steps - start_step(config)))
+        self.disk_bytes[name] = DiskUse.of(config, checked.graph, checked.specs, plan).total_bytes
+        predicted, first = plan.predicted, start_step(config)
+        whole, left = (
+            predicted.run_seconds(max(0, config.train.steps - done)) * config.cluster.devices / 3600
+            for done in (first, resumption.step or first)
+        )
         self.ledger.change(
             name,
             predicted_step_seconds=predicted.step_seconds,
             predicted_peak_memory_gb=max(predicted.peak_memory_gb),
-            predicted_gpu_hours=seconds * config.cluster.devices / 3600,
+            predicted_gpu_hours=whole,
+            predicted_gpu_hours_left=left,
             profile_source=profile.source,
             device_name=profile.hardware,
         )

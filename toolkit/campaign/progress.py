@@ -1,6 +1,7 @@
 """Brings rows up to date from their run folders, with one question to Slurm for all of them."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from conf.errors import InputError
@@ -27,6 +28,17 @@ def refresh(campaign: Campaign, ledger: Ledger) -> SlurmError | None:
             except SlurmError as error:
                 silence = error
     return silence
+
+
+def find_resumed(campaign: Campaign, ledger: Ledger) -> None:
+    """Enters the runs that had ended early, and that `launch --resume` has gone on with."""
+    snapshot = Snapshot()
+    for name, row in ledger.rows.items():
+        if row.failed or row.state == "stopped":
+            with suppress(SlurmError):
+                now = look_at(campaign.run(name), row, snapshot)
+                if now.under_way or now.state == "finished":
+                    ledger.rows[name] = now
 
 
 def look_at(run: Run, row: Row, snapshot: Snapshot) -> Row:

@@ -34,6 +34,8 @@ class Row:
     # The time that its devices were held, over all tries; the prediction is of the steps alone.
     gpu_hours: float = 0.0
     predicted_gpu_hours: float | None = None
+    # Of the steps after its checkpoint, when it was last prepared.
+    predicted_gpu_hours_left: float | None = None
     plan_source: str = ""
     profile_source: str = ""
     device_name: str = ""
@@ -58,6 +60,12 @@ class Row:
     @property
     def failed(self) -> bool:
         return self.state in ("failed", "cancelled")
+
+    @property
+    def gpu_hours_needed(self) -> float:
+        """What it costs to start the run, or to go on with it."""
+        left = self.predicted_gpu_hours_left
+        return (self.predicted_gpu_hours or 0) if left is None else left
 
     @property
     def gpu_hours_to_come(self) -> float:
@@ -92,7 +100,8 @@ GROUP_COLUMNS = (
 )
 # By run, its group's figures under these names.
 GroupFigures = Mapping[str, Mapping[str, Any]]
-_FIGURES = [item.name for item in fields(Row) if item.name not in ("values", "reason", *_SCORES)]
+_NO_FIGURES = ("values", "reason", "predicted_gpu_hours_left", *_SCORES)
+_FIGURES = [item.name for item in fields(Row) if item.name not in _NO_FIGURES]
 OWN_COLUMNS = (*_FIGURES, "folder", "reason", *_SCORES, *GROUP_COLUMNS)
 _NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
 

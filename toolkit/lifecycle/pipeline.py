@@ -56,10 +56,10 @@ def launch(checked: Checked, *, in_search_job: bool = False) -> RunStatus:
             return replace(status, state="finished", message="", details="")
         check_slurm(config, here)
         run.forget_ending()
-        # Before any job: the source may prune its checkpoint while this run waits.
-        fork.take_start(checked, run)
         for line in fork.describe_fork(checked, run):
             say(line)
+        # Before any job: the source may prune its checkpoint while this run waits.
+        fork.take_start(checked, run)
         if resumption.step:
             say(f"Resuming from step {resumption.step}.")
         for change in resumption.told:

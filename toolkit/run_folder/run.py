@@ -100,14 +100,16 @@ class Run(RunFolder):
         if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
             raise InputError(f"run_dir={self.path}: {nearest} is not a folder that you can write.")
         files = (self.config, self.plan, self.profile, self.inputs, self.sources, self.metrics)
-        more = (self.evaluations, self.samples, self.trace, self.report)
+        more = (self.evaluations, self.samples, self.eval_samples, self.trace, self.report)
         own = (self.save_record, self.kernels, self.changes)
         folders = (self.checkpoints, self.export, self.tensorboard)
         taken = [path for path in (*files, *more, *own) if path.exists()]
         taken += [path for path in folders if path.is_file() or any(path.glob("*"))]
         taken += [self.logs] if self.logs.is_file() else []
         # A fork gets its start, or a draft of that, before any other file.
-        if taken and not (self.is_written() or any(self.checkpoints.glob(f"*{START}/rank-*"))):
+        starts = (self.checkpoints / name for name in (START, f".draft-{START}"))
+        is_fork = any(any(start.glob("rank-*.safetensors")) for start in starts)
+        if taken and not (self.is_written() or is_fork):
             raise InputError(
                 f"run_dir={self.path} is not a run's folder, and holds "
                 f"{', '.join(path.name for path in taken)}, which a run would overwrite. "

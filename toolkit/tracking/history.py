@@ -22,8 +22,9 @@ def complete_rows(run: Run, config: Config) -> dict[int, Row]:
 
 
 def retrained_steps(run: Run) -> list[int]:
-    """The steps that were lost in a rollback to a checkpoint."""
-    return sorted(_by_step(run.superseded / run.metrics.name))
+    """The steps that a rollback or a new start has trained or evaluated again."""
+    journals = (run.superseded / path.name for path in (run.metrics, run.evaluations))
+    return sorted({step for journal in journals for step in _by_step(journal)})
 
 
 def _by_step(journal: Path, prefix: str = "") -> dict[int, Row]:

@@ -65,6 +65,6 @@ def _send(
     say(f"Sent {steps} to W&B: {session.place}")
     if again := [] if new else retrained_steps(run):
         say(
-            f"A rollback repeated step {listed(again, 3)}. W&B keeps the values that it got first; "
+            f"The run repeated step {listed(again, 3)}. W&B keeps the values that it got first; "
             "toolkit.wandb_sync --new sends an exact copy of the folder's."
         )
