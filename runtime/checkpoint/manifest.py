@@ -13,7 +13,7 @@ from typing import Any
 from conf.convert import convert
 from conf.files import read_document, write_document
 from conf.schema import Config
-from runtime.checkpoint.start import START
+from runtime.checkpoint.start import CAME_FROM, START
 from runtime.stored import read_intact, with_retries
 
 MANIFEST = "manifest.json"
@@ -165,7 +165,9 @@ def prune(checkpoints: Path, keep: int, best: Best | None) -> None:
     for old in published(checkpoints)[keep:]:
         if not best or step_of(old) != best.step:
             remove(old)
-    remove(checkpoints / START)
+    with suppress(DamagedError):  # A user may have given that name to a checkpoint, to keep it.
+        if (start := checkpoints / START).exists() and CAME_FROM in read_manifest(start).sources:
+            remove(start)
 
 
 def remove(checkpoint: Path) -> None:

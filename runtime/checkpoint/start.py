@@ -10,6 +10,8 @@ from conf.schema import Config
 
 # The folder's name under `checkpoints/`.
 START = "start"
+# Under this name, the `sources` of its manifest say where it came from.
+CAME_FROM = "from_checkpoint"
 
 
 def start_step(config: Config) -> int:

@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from conf.errors import InputError
+from runtime.checkpoint.manifest import prune
 from tests.support.campaigns import Trial
 from tests.support.checkpoints import (
     EVERY_STEP,
@@ -114,6 +115,12 @@ def test_a_fork_with_no_steps_evaluates_its_checkpoint(ranks, keys, tmp_path):
     fork = trained(ranks, tmp_path / "fork", keys | alone)
     assert fork.evaluations == [source.evaluations[1]] and not fork.metrics
     assert RunState(fork.folder).finished and not fork.folder.checkpoints.exists()
+
+
+def test_pruning_spares_a_users_own_checkpoint_named_start(source, tmp_path):
+    shutil.copytree(source.folder.checkpoints / "step-1", tmp_path / "start")
+    prune(tmp_path, 1, None)
+    assert (tmp_path / "start/manifest.json").exists()
 
 
 def test_a_campaigns_forks_have_their_sources_models(keys, source, tmp_path):

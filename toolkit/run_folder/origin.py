@@ -10,14 +10,11 @@ from conf.errors import InputError
 from conf.schema import Config
 from conf.sections import Model
 from runtime.checkpoint.manifest import DamagedError, Manifest, read_manifest
-from runtime.checkpoint.start import START
+from runtime.checkpoint.start import CAME_FROM, START
 from search.plan.graph_config import build_graph
 from toolkit.run_folder.checkpoints import kept_steps, open_checkpoint
 from toolkit.run_folder.run import Run
 from toolkit.run_folder.state import RunState
-
-# Under this name, the `sources` of a fork's start say where it came from.
-_CAME_FROM = "from_checkpoint"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +43,7 @@ def find_origin(config: Config, run: Run | None) -> Origin | None:
 def _read_origin(path: Path, run: Run | None) -> Origin:
     with suppress(DamagedError):
         own = run and read_manifest(run.checkpoints / START)
-        if run and own and Path(own.sources.get(_CAME_FROM, "")).resolve() == path:
+        if run and own and Path(own.sources.get(CAME_FROM, "")).resolve() == path:
             source = convert(own.config, Config)
             return Origin(folder=run.checkpoints / START, manifest=own, config=source)
     if not re.fullmatch(r"step-\d+", path.name):
@@ -61,7 +58,7 @@ def _read_origin(path: Path, run: Run | None) -> Origin:
             f"{path} does not say which models it is of, and {state.run.path} lacks a whole "
             "config.yaml or sources.json. Restore them."
         )
-    sources |= {_CAME_FROM: str(path)}
+    sources |= {CAME_FROM: str(path)}
     manifest = replace(manifest, config=asdict(trained), sources=sources, best=None)
     return Origin(folder=path, manifest=manifest, config=trained)
 
