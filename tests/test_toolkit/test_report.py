@@ -180,7 +180,8 @@ def test_a_sweeps_page_names_the_best_group_and_what_its_means_leave_out(tmp_pat
         reward = 0.2 + seed / 50 + (prompt == MARKUP) / 2
         keys = {"seed": seed, "data": {"system_prompt": prompt}}
         evaluations = [{"step": 0, "reward": 0}, {"step": 1, "reward": reward}]
-        logged_run(tmp_path / str(number), keys, [{"reward": 0}], evaluations, finished=number != 2)
+        metrics = [] if number == 2 else [{"reward": 0}]
+        logged_run(tmp_path / str(number), keys, metrics, evaluations, finished=bool(metrics))
     page = show(write_report(tmp_path))
     assert page.inner_text(".verdict b") == f"Best: data.system_prompt={MARKUP}"
     best, other = (
