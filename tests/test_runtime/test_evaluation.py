@@ -8,6 +8,7 @@ import pytest
 
 from conf.compose import compose
 from conf.errors import InputError
+from conf.schema import Config
 from runtime.control.evaluation import pass_at
 from tests.support.runs import at, lines, prepare, train
 from tests.support.stale_runs import train_watched
@@ -148,6 +149,14 @@ def test_the_best_checkpoint_takes_a_name_that_evaluations_have(keys, trained, t
         prepare(tmp_path, {**dpo, "checkpoint.keep_best": "acuracy"})
     with pytest.raises(InputError, match=r"eval\.path is not set"):
         prepare(tmp_path, {"checkpoint.keep_best": "reward"})
+
+
+def test_the_best_metric_may_come_from_a_module_beside_the_algorithm(tmp_path):
+    (tmp_path / "mine.py").write_text("from helpers import loss")
+    (tmp_path / "helpers.py").write_text("import mine\ndef loss(b, o):\n    return dict(hits=b)")
+    keys = {"algorithm": "sft", "algorithm.module": tmp_path / "mine.py", "eval.path": "letters"}
+    folder, _ = prepare(tmp_path / "run", {**keys, "checkpoint.keep_best": "hits"})
+    assert Config.load(folder.config).checkpoint.keep_best == "hits"
 
 
 @pytest.mark.parametrize(

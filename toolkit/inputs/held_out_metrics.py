@@ -4,6 +4,7 @@ import ast
 import re
 from pathlib import Path
 
+import runtime
 from conf.errors import InputError, suggestion
 from conf.schema import Config
 from runtime.data.held_out import groups_of
@@ -13,7 +14,7 @@ from search.plan.graph import RESPONSE, Graph, Kind
 from search.plan.held_out import HeldOutBatching, pass_sizes
 from toolkit.inputs.user_code import module_file
 
-_ALGORITHMS = "runtime.algorithms."
+_ROOT = Path(runtime.__file__).parents[1]
 
 
 def check_best_metric(config: Config, graph: Graph, rows: Rows | None) -> None:
@@ -53,13 +54,16 @@ def _reward_metrics(config: Config, graph: Graph) -> list[str]:
 
 def _loss_metrics(config: Config, graph: Graph) -> list[str]:
     """The names that the algorithm's source spells. It is not run, as it imports torch."""
-    names = ["loss", *_spelled_keys(module_file(str(config.algorithm["module"])))]
+    names = ["loss", *_spelled_keys(module_file(str(config.algorithm["module"])), set())]
     prefixes = graph.metric_prefixes.values()
     return [*dict.fromkeys(prefix + name for prefix in prefixes for name in names)]
 
 
-def _spelled_keys(path: Path) -> list[str]:
-    """The keys of its dicts, and those of the built-in algorithms that it imports."""
+def _spelled_keys(path: Path, seen: set[Path]) -> list[str]:
+    """The keys of its dicts, and of those in the algorithms and neighbours that it imports."""
+    if path in seen:
+        return []
+    seen.add(path)
     keys: list[ast.expr | None] = []
     names = []
     for node in ast.walk(ast.parse(path.read_bytes())):
@@ -69,7 +73,18 @@ def _spelled_keys(path: Path) -> list[str]:
             keys.append(node.slice)
         elif isinstance(node, ast.Call) and ast.unparse(node.func) == "dict":
             names += [each.arg or "" for each in node.keywords]
-        elif isinstance(node, ast.ImportFrom) and (node.module or "").startswith(_ALGORITHMS):
-            names += _spelled_keys(module_file(node.module or ""))
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            names += (key for each in _imported(node, path) for key in _spelled_keys(each, seen))
     names += [str(key.value) for key in keys if isinstance(key, ast.Constant)]
     return [name for name in names if re.fullmatch(r"[\w/@.-]+", name)]
+
+
+def _imported(node: ast.Import | ast.ImportFrom, importer: Path) -> list[Path]:
+    package = getattr(node, "module", None) or ""
+    modules = [package, *(f"{package}.{alias.name}".lstrip(".") for alias in node.names)]
+    files = (
+        (_ROOT if name.startswith("runtime.algorithms.") else importer.parent)
+        / f"{name.replace('.', '/')}.py"
+        for name in modules
+    )
+    return [file for file in files if file.is_file()]

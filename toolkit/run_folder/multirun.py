@@ -23,13 +23,13 @@ class SweptRun:
 
 @dataclass(frozen=True, kw_only=True)
 class _SweepRecord:
-    """The content of logs/multirun.json, by the runs' folders."""
+    """The content of multirun.json, by the runs' folders."""
 
     runs: dict[str, SweptRun]
 
 
 class Multirun:
-    """A sweep's folder. Earlier releases left only the runs in it."""
+    """A sweep's folder. Its only subfolders are the runs, so a loop over `*/` meets no other."""
 
     # Where its runs are, and what one is called.
     parent, unit = "", "run"
@@ -37,8 +37,8 @@ class Multirun:
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path).expanduser().resolve()
         self.results = self.path / "results.csv"
-        self.stop_request = self.path / "logs/stop-request"
-        self._record = self.path / "logs/multirun.json"
+        self.stop_request = self.path / "stop-request"
+        self._record = self.path / "multirun.json"
 
     def run(self, name: str) -> Run:
         return Run(self.path / name)
