@@ -1,7 +1,6 @@
 """Adds up an evaluation's batches: over all held-out rows, for each set, and for each source."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from math import comb
 from typing import Any
 
@@ -21,22 +20,24 @@ class Evaluation:
     def __init__(self, held_out: HeldOut) -> None:
         self._held_out, self._overall = held_out, Metrics()
         self._by_group: dict[str, Metrics] = defaultdict(Metrics)
-        # The batches' rows end to end, and by metric, each batch's [rows, samples].
-        self._rows: list[int] = []
-        self._samples: dict[str, list[np.ndarray]] = defaultdict(list)
+        # By metric, [listings, samples]. NaN where a function gave no such number.
+        self._samples: dict[str, np.ndarray] = {}
 
-    def add(self, rows: Sequence[int], batch: StepState) -> None:
+    def add(self, batch: StepState) -> None:
+        held_out, number = self._held_out, -batch.step - 1
         _, lengths = batch.lengths()
         batch.metrics.means["response_length"] += (lengths.sum(), len(lengths))
         batch.tally_answers()
         self._overall.add(batch.metrics)
-        self._rows += rows
         if batch.scores:
             columns = {**batch.scores, "response_length": lengths, "cut_off_share": batch.cut_off}
             for name, values in columns.items():
-                self._samples[name].append(np.array(values, float).reshape(len(rows), -1))
-        if not self._held_out.mixes_groups:
-            for group in self._held_out.groups[rows[0]]:
+                found = np.array(values, float).reshape(len(held_out.listings[number]), -1)
+                if name not in self._samples:
+                    self._samples[name] = np.full((held_out.count, found.shape[1]), np.nan)
+                self._samples[name][held_out.listings[number]] = found
+        if not held_out.mixes_groups:
+            for group in held_out.groups[held_out.batches[number][0]]:
                 self._by_group[group].add(batch.metrics)
 
     @property
@@ -50,11 +51,7 @@ class Evaluation:
         line, groups = self._overall.values(), self._held_out.groups
         by_group = {group: each.values() for group, each in self._by_group.items()}
         if self._samples:
-            order = np.argsort(self._rows, kind="stable")
-            by_row = {
-                name: np.concatenate(parts)[order].reshape(len(groups), -1)
-                for name, parts in self._samples.items()
-            }
+            by_row = {name: each.reshape(len(groups), -1) for name, each in self._samples.items()}
             line |= _pass_rates(by_row["reward"])
             members = defaultdict(list)
             for row, own in enumerate(groups):

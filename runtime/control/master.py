@@ -174,7 +174,7 @@ class Master:
                 self._submit(action, batch, hazards)
             while not batch.done:
                 yield
-            evaluation.add(rows, batch)
+            evaluation.add(batch)
             rollouts.forget(-number)
         line = yield from self._files.finish(evaluation.values)
         yield from self._files.finish(

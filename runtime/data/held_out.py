@@ -1,5 +1,6 @@
 """Held-out rows in the batches of an evaluation, and in the groups that are scored apart."""
 
+from bisect import bisect_right
 from collections import defaultdict
 from functools import cached_property
 
@@ -32,10 +33,28 @@ class HeldOut:
 
     @cached_property
     def batches(self) -> list[list[int]]:
-        """Each batch's rows. A row's repeats are neighbours, also across two batches."""
+        """Each batch's rows."""
+        return [(each // self._batching.repeats).tolist() for each in self.listings]
+
+    @cached_property
+    def listings(self) -> list[np.ndarray]:
+        """Each batch's listings. Repeat n of a row is the listing `row * repeats + n`."""
         members: dict[tuple[str, ...], list[int]] = defaultdict(list)
         for row in range(len(self._rows)):
             members[() if self.mixes_groups else self.groups[row]].append(row)
-        size = self._batching.rows
-        listed = (np.repeat(rows, self._batching.repeats).tolist() for rows in members.values())
-        return [rows[at : at + size] for rows in listed for at in range(0, len(rows), size)]
+        size, numbers = self._batching.rows, np.arange(self.count).reshape(len(self._rows), -1)
+        listed = (numbers[rows].ravel() for rows in members.values())
+        return [each[at : at + size] for each in listed for at in range(0, len(each), size)]
+
+    @property
+    def count(self) -> int:
+        """Of all listings."""
+        return len(self._rows) * self._batching.repeats
+
+    def noise(self, step: int, sample: int, per_row: int, *, batch_size: int) -> tuple[int, int]:
+        """The step and the sample whose noise an answer gets: its own, if its set were evaluated
+        alone in batches of `batch_size` whole rows. So other sets and the batching change none."""
+        repeats, starts = self._batching.repeats, self._rows.part_starts
+        row, repeat = divmod(int(self.listings[-step - 1][sample // per_row]), repeats)
+        batch, place = divmod(row - starts[bisect_right(starts, row) - 1], batch_size)
+        return -batch - 1, (place * repeats + repeat) * per_row + sample % per_row

@@ -1,6 +1,7 @@
 """Adds up what a batch's calls of the reward functions gave."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -37,10 +38,11 @@ class RewardTotals:
 
         Results are read by function and then by sample, wherever and whenever they were computed.
         What the functions logged with `log_extra` goes into `extras`, a dict for each sample, and
-        each one's own scores into `by_function`."""
+        each one's score and further numbers into `by_function`, as [samples]."""
         scores = np.full((len(self._names), count), np.nan)
         failed = np.zeros(count, bool)
         metrics: RewardMetrics = {}
+        further: dict[str, np.ndarray] = defaultdict(lambda: np.full(count, np.nan))
         for result in sorted(results, key=lambda each: (each.function, each.first)):
             name, start = self._names[result.function], result.first
             if result.error:
@@ -52,6 +54,8 @@ class RewardTotals:
                 scores[result.function, n] = parts["score"]
                 for part, value in parts.items():
                     _add(metrics, name if part == "score" else f"{name}/{part}", value)
+                    if part != "score":
+                        further[f"{name}/{part}"][n] = value
             for part, value in result.metrics:
                 _add(metrics, f"{name}/{part}", value)
             own = extras[start : start + len(result.scores)]
@@ -59,7 +63,7 @@ class RewardTotals:
                 for extra, logged in zip(own, values, strict=False):
                     extra[column] = logged
         if by_function is not None:
-            by_function |= zip(self._names, scores, strict=True)
+            by_function |= dict(zip(self._names, scores, strict=True)) | further
         total = np.where(failed, np.nan, self._weighted_sum(scores))
         valid = np.abs(total) <= np.finfo(np.float32).max
         metrics["reward_invalid_share"] = (float((~valid).sum()), count)

@@ -34,6 +34,8 @@ class GenerateCalls:
     seed: int
     sampling: SamplingParams
     eval_sampling: SamplingParams
+    # `HeldOut.noise`.
+    eval_noise: Callable[[int, int, int], tuple[int, int]]
     # For benchmarks: the lengths among which each answer's seed picks. Empty leaves them free.
     forced_lengths: Sequence[int]
     stop: Sequence[str] = ()
@@ -96,7 +98,10 @@ class GenerateCalls:
         sequences = []
         for sample in share.sample_ids:
             row = sample // call.samples_per_row
-            seed = sequence.sequence_seed(self.seed, request.step, call.name, sample)
+            step, number = request.step, sample
+            if request.evaluating:
+                step, number = self.eval_noise(step, sample, call.samples_per_row)
+            seed = sequence.sequence_seed(self.seed, step, call.name, number)
             sequences.append(
                 sequence.Sequence(
                     sample=sample,

@@ -207,6 +207,7 @@ def _generate_calls(run: RunContext, rollouts: RolloutStore) -> GenerateCalls:
         seed=config.seed,
         sampling=sampling(config.generation),
         eval_sampling=sampling(config.eval_generation),
+        eval_noise=lambda *answer: run.held_out.noise(*answer, batch_size=config.train.batch_size),
         forced_lengths=lognormal_lengths(forced, workload.response_spread) if forced else (),
         stop=() if forced else config.generation.stop,
     )

@@ -17,7 +17,7 @@ from toolkit.run_folder.state import RunState
 
 REWARD = """
 def even(completion_ids, **columns):
-    return [float(sum(ids) % 2 == 0) for ids in completion_ids]
+    return [{"score": sum(ids) % 2 == 0, "first": ids[0]} for ids in completion_ids]
 
 def odd_one(prompts, **columns):
     return [None if prompt == "a" else 0.0 for prompt in prompts]
@@ -84,6 +84,7 @@ def test_each_score_follows_from_the_saved_answers(trained):
             by_row = [[e["reward"] for e in row] for _, row in groupby(own, lambda e: e["row"])]
             expected = {f"pass@{k}": mean(any_passes(r, k) for r in by_row) for k in (1, 2, 4, 6)}
             expected["reward"] = expected["reward/even"] = mean(e["scores"]["even"] for e in own)
+            expected["reward/even/first"] = mean(each["scores"]["even/first"] for each in own)
             assert {name: line[prefix + name] for name in expected} == pytest.approx(expected)
 
 
@@ -100,6 +101,16 @@ def test_a_run_of_no_steps_scores_as_a_training_run_does_at_first(ranks, keys, t
     assert list(alone.folder.load_inputs().models) == ["actor"]
     assert not (alone.metrics or alone.folder.export.exists() or alone.folder.checkpoints.exists())
     assert RunState(Run(tmp_path)).finished
+
+
+def test_a_sets_answers_depend_on_no_other_set_and_no_batching(ranks, keys, trained, tmp_path):
+    hard = keys["eval.path"].split(",")[1].removesuffix("]")
+    other = {"train.steps": 0, "train.oversample": 2, "generation.samples_per_prompt": 2}
+    alone = train(ranks, tmp_path, {**keys, **other, "eval.path": hard})
+    both = [each for each in lines(trained.folder.eval_samples) if each["step"] == 0]
+    answers = [each["completion"] for each in lines(alone.folder.eval_samples)]
+    assert answers == [each["completion"] for each in both if each["set"] == "hard"]
+    assert len(set(answers)) > 12
 
 
 def test_a_stopped_evaluation_leaves_no_answers_behind(ranks, keys, trained, tmp_path):
@@ -137,10 +148,11 @@ def test_distillation_has_both_a_loss_and_rewards_for_each_source(ranks, keys, t
 
 
 def test_the_best_checkpoint_takes_a_name_that_evaluations_have(keys, trained, tmp_path):
-    for name in ("pass@6", "hard/z/reward", "easy/reward/even"):
+    keys = {**keys, "reward.try_first": True}
+    for name in ("pass@6", "hard/z/reward", "easy/reward/even/first"):
         assert name in trained.evaluations[0]
         prepare(tmp_path, {**keys, "checkpoint.keep_best": name})
-    for name in ("pass@8", "hard/y/reward", "loss"):
+    for name in ("pass@8", "hard/y/reward", "reward/even/frist"):
         with pytest.raises(InputError, match=f"keep_best={name} is no held-out metric.*pass@6"):
             prepare(tmp_path, {**keys, "checkpoint.keep_best": name})
     dpo = {"algorithm": "dpo", "eval.path": "letters"}

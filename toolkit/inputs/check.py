@@ -54,9 +54,8 @@ def check_inputs(config: Config, keep_tied: Collection[str] = ()) -> Checked:
         rows = _read_rows(config, reader)
         data = next(iter(rows.values()))
         config = with_steps(config, data.order)
-        for key, each in rows.items():
-            check_rewards(config, workers, each, key)
-    check_best_metric(config, graph, rows.get("eval.path"))
+        trials = {key: check_rewards(config, workers, each, key) for key, each in rows.items()}
+    check_best_metric(config, graph, rows.get("eval.path"), trials.get("eval.path", []))
     chat = any(each.summary.chat for each in rows.values())
     retokenize = bool(reader.other_reward_tokens) or (chat and reader.other_reward_template)
     inputs = Inputs(

@@ -3,6 +3,7 @@
 import ast
 import re
 from pathlib import Path
+from typing import Any
 
 import runtime
 from conf.errors import InputError, suggestion
@@ -17,7 +18,10 @@ from toolkit.inputs.user_code import module_file
 _ROOT = Path(runtime.__file__).parents[1]
 
 
-def check_best_metric(config: Config, graph: Graph, rows: Rows | None) -> None:
+def check_best_metric(
+    config: Config, graph: Graph, rows: Rows | None, trials: list[dict[str, Any]]
+) -> None:
+    """`trials` show what the reward functions return beside their scores, and what they log."""
     if not (metric := config.checkpoint.keep_best) or not config.train.steps:
         return
     if rows is None:
@@ -28,15 +32,18 @@ def check_best_metric(config: Config, graph: Graph, rows: Rows | None) -> None:
     if graph.evaluated & set(graph.trained.values()):
         names += _loss_metrics(config, graph)
     names += ["response_length", *["cut_off_share"] * graph.has(Kind.GENERATE)]
+    returned = (f"reward/{t['name']}/{part}" for t in trials for s in t["scores"] for part in s)
+    names += [name for name in dict.fromkeys(returned) if not name.endswith("/score")]
+    logged = [f"reward/{each['name']}/{name}" for each in trials for name, _ in each["metrics"]]
     groups = sorted({group for own in groups_of(rows) for group in own})
-    known = [*names, *(f"{group}/{name}" for group in groups for name in names)]
-    # What a function logs, or returns beside its score, is known only once it has run.
-    of_a_function = metric.startswith(tuple(f"{name}/" for name in names if "/" in name))
-    if metric not in known and not of_a_function:
+    known = [*logged, *names, *(f"{group}/{name}" for group in groups for name in names)]
+    of_a_function = metric.startswith(tuple(f"{each}/" for each in known if "reward/" in each))
+    if metric not in known and (trials or not of_a_function):
+        later = " If your function gives it only for some answers, set reward.try_first=false."
         apart = f", also after {', '.join(f'{each}/' for each in groups[:6])}" if groups else ""
         raise InputError(
             f"checkpoint.keep_best={metric} is no held-out metric. This run has "
-            f"{', '.join(names)}{apart}.{suggestion(metric, known)}"
+            f"{', '.join(names)}{apart}.{suggestion(metric, known)}{later * of_a_function}"
         )
 
 

@@ -22,7 +22,7 @@ from runtime.rewards.function import BATCH_ARGUMENTS, TRL_ARGUMENTS, VERL_ARGUME
 from runtime.rewards.imports import PACKAGES
 from runtime.rewards.pool import argument_names, describe, make_samples
 from runtime.rewards.process import CallError, RewardWorker, by_process
-from runtime.rewards.specs import RewardSpec, read_specs, read_weights
+from runtime.rewards.specs import RewardSpec, metric_names, read_specs, read_weights
 from runtime.rewards.trainer_state import trainer_state
 from search.plan.graph import Graph, Kind
 from search.plan.reward_calls import has_weighted_model
@@ -117,21 +117,27 @@ def load_rewards(config: Config, graph: Graph) -> Iterator[dict[RewardSpec, Rewa
 
 def check_rewards(
     config: Config, workers: dict[RewardSpec, RewardWorker], rows: Rows, key: str
-) -> None:
-    """Checks that the functions work on the data that the config key `key` names."""
+) -> list[dict[str, Any]]:
+    """Checks that the functions work on the data that the config key `key` names.
+
+    Returns each trial's reply, with the function's `name` in metrics.
+    """
     alone = len(workers) == 1 and not has_weighted_model(config)
     for spec, worker in workers.items():
         _check_columns(spec, worker.signatures()[spec], rows, key, config.reward.kwargs)
         if spec.checks_answers:
             _check_truths(spec, rows, key, every=alone or config.reward.on_none == "invalid")
-    if config.reward.try_first:
-        for spec, worker in workers.items():
-            scored = [_try(config, spec, worker, rows, row) for row in rows.part_starts]
-            if not spec.checks_answers and not any(scored):
-                warn(
-                    f"reward.fn={spec} gave None in its trial on {rows.record(0).place}. Unless "
-                    "it is meant for other rows, check that it returns its score."
-                )
+    trials, specs = [], read_specs(config.reward) if workers and config.reward.try_first else []
+    for spec, name in zip(specs, metric_names(specs), strict=True):
+        replies = [_try(config, spec, workers[spec], rows, row) for row in rows.part_starts]
+        scores = (each["score"] for reply in replies if reply for each in reply["scores"])
+        if not spec.checks_answers and all(replies) and all(map(math.isnan, scores)):
+            warn(
+                f"reward.fn={spec} gave None in its trial on {rows.record(0).place}. Unless "
+                "it is meant for other rows, check that it returns its score."
+            )
+        trials += [reply | {"name": name} for reply in replies if reply]
+    return trials
 
 
 def _check_columns(
@@ -192,8 +198,10 @@ def _check_truths(spec: RewardSpec, rows: Rows, key: str, *, every: bool) -> Non
         )
 
 
-def _try(config: Config, spec: RewardSpec, worker: RewardWorker, rows: Rows, row: int) -> bool:
-    """One call on the row, and False if it gives None. The answer is the ground truth, if any."""
+def _try(
+    config: Config, spec: RewardSpec, worker: RewardWorker, rows: Rows, row: int
+) -> dict[str, Any] | None:
+    """The reply to one call on the row, or None if it fails. The answer is the ground truth."""
     text = Text(rows.folder)
     [sample] = make_samples(text, [row], [[]])
     completion = [*expected_answers(sample["columns"]), "42"][0]
@@ -202,7 +210,7 @@ def _try(config: Config, spec: RewardSpec, worker: RewardWorker, rows: Rows, row
     samples = [sample] * (1 if one_by_one else config.generation.samples_per_prompt)
     state = trainer_state(config, len(rows), 0)
     try:
-        reply = worker.call(spec, samples, state, 0, config.reward.timeout_seconds)
+        return worker.call(spec, samples, state, 0, config.reward.timeout_seconds)
     except CallError as error:
         message = (
             f"{describe(spec, error, [sample])}\nThat was a trial with a made-up answer, before "
@@ -211,5 +219,4 @@ def _try(config: Config, spec: RewardSpec, worker: RewardWorker, rows: Rows, row
         if config.reward.on_error == "stop":
             raise InputError(message) from None
         warn(message)
-        return True
-    return not all(math.isnan(each["score"]) for each in reply["scores"])
+        return None
