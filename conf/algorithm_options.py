@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection, Iterable
-from pathlib import Path
 from typing import Any
 
 import yaml
@@ -12,7 +11,7 @@ from conf.config_files import BUILT_IN
 from conf.convert import Bounds, convert
 from conf.errors import InputError, suggestion, warn
 from conf.key_names import foreign_hint, hint
-from conf.shared_options import SHARED, Offer, SharedOptions
+from conf.shared_options import OPT_IN, SHARED, Offer, SharedOptions
 
 Algorithm = dict[str, Any]
 # Every algorithm may have these. `kl_coef` takes the place of train.kl_coef.
@@ -92,17 +91,6 @@ def check_options(algorithm: Algorithm, own: Algorithm, written: Algorithm) -> N
         convert(algorithm.get(option), kind, key=f"algorithm.{option}", bounds=bounds)
 
 
-def locate_module(algorithm: Algorithm, folders: list[Path]) -> None:
-    """Make the path of a user's Python file absolute."""
-    module = str(algorithm.get("module", ""))
-    if module.endswith(".py"):
-        places = [base for folder in folders for base in (folder / "algorithm", folder)]
-        found = [base / module for base in [*places, Path.cwd()] if (base / module).is_file()]
-        if not found:
-            raise InputError(f"algorithm.module={module} is not beside the algorithm's YAML file.")
-        algorithm["module"] = str(found[0])
-
-
 def _is_built_in(algorithm: Algorithm) -> bool:
     return str(algorithm.get("module")).startswith("runtime.algorithms.")
 
@@ -123,6 +111,11 @@ def _bounds(algorithm: Algorithm) -> dict[str, Bounds]:
 
 
 def _no_option(name: str, algorithm: Algorithm) -> str:
+    if name.split(".")[1] in Offer.written(algorithm).names:
+        return (
+            f"{name} is not an option of {algorithm.get('name')}, which has a module of its own. "
+            f"{OPT_IN} in its YAML file."
+        )
     options = [*map(str, algorithm), *COMMON, *Offer.of(algorithm).names]
     advice = foreign_hint(name) or suggestion(name.split(".")[1], options) or hint(name)
     # For another algorithm's option, the hint would only repeat the name.

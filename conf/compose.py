@@ -18,12 +18,12 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
+from conf.algorithm_files import locate_files
 from conf.algorithm_options import (
     ALWAYS_SETTABLE,
     check_name,
     check_option_names,
     check_options,
-    locate_module,
 )
 from conf.as_typed import MAPPINGS, quote_items, takes_text
 from conf.config_files import BASE, GROUPS, REQUIRED, ConfigFiles, warn_of_hydra
@@ -70,7 +70,7 @@ def compose(
         except RecursionError:
             raise InputError("A config file includes itself, through `defaults`.") from None
     check_no_secret(values)
-    locate_module(values["algorithm"], folders)
+    locate_files(values["algorithm"], folders)
     _check_roles(values)
     return convert(values, Config)
 

@@ -36,6 +36,7 @@ class SharedOptions:
 
 
 SHARED = tuple(each.name for each in fields(SharedOptions))
+OPT_IN = "To turn the shared options on, write `shared_options: {for_module: null}`"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,9 +57,12 @@ class Offer:
     for_module: str | None = None
 
     @staticmethod
+    def written(algorithm: Mapping[str, Any]) -> "Offer":
+        return convert(algorithm.get("shared_options") or {}, Offer, key="algorithm.shared_options")
+
+    @staticmethod
     def of(algorithm: Mapping[str, Any]) -> "Offer":
-        written = algorithm.get("shared_options") or {}
-        offer = convert(written, Offer, key="algorithm.shared_options")
+        offer = Offer.written(algorithm)
         return offer if holds_for(offer.for_module, algorithm) else Offer()
 
 

@@ -4,13 +4,12 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from conf.errors import InputError
-from runtime.algorithms.loading import load_function
+from runtime.algorithms.loading import Functions
 from runtime.algorithms.maths import ROUNDING
 from runtime.journal import append_lines, sync_file
 from runtime.rewards.retokenize import Retokenizer
@@ -31,8 +30,7 @@ class HostCalls:
     """Runs the algorithm's functions, such as advantages, and adds up a reward's parts."""
 
     rank: int
-    # The algorithm's Python module.
-    module: ModuleType
+    functions: Functions
     # By retokenize call.
     retokenizers: Mapping[str, Retokenizer]
     # By the key of its score: a reward model's name in metrics and samples, and its weight.
@@ -79,7 +77,7 @@ class HostCalls:
 
     def _call_function(self, loader: BatchLoader, samples: Samples, reply: Reply) -> Any:
         batch = replace(samples.batch(loader.sample_ids), state=loader.request.state)
-        returned = load_function(self.module, loader.call.fn or "")(batch)
+        returned = self.functions[loader.call.fn or ""](batch)
         try:
             reply.state = json.loads(json.dumps(batch.state))
         except (TypeError, ValueError) as error:

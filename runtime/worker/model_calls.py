@@ -2,10 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from types import ModuleType
 
 from conf.sections import Train
-from runtime.algorithms.loading import load_function
+from runtime.algorithms.loading import Functions
 from runtime.distributed.mesh import Mesh
 from runtime.distributed.network import Network
 from runtime.importance import DecoupledLoss
@@ -31,8 +30,7 @@ class ModelCalls:
     models: ModelRegistry
     network: Network
     placements: Mapping[str, Placement]
-    # The algorithm's Python module, which has the calls' functions.
-    module: ModuleType
+    functions: Functions
     # The temperature of all log-probs.
     temperature: float
     train: Train
@@ -97,7 +95,7 @@ class ModelCalls:
         return LossHead(
             samples=loader.samples(readers, tokens_only=not mesh.last),
             results=Results(loader.call),
-            fn=load_function(self.module, loader.call.fn) if loader.call.fn else None,
+            fn=self.functions[loader.call.fn] if loader.call.fn else None,
             temperature=self.temperature,
             pad_token=self.pad_tokens.get(loader.call.model or ""),
             decoupled=DecoupledLoss(correction, first_update) if correction else None,

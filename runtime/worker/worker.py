@@ -3,13 +3,12 @@
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from conf.errors import InputError
 from conf.sections import Generation
 from conf.site import cache_folder
-from runtime.algorithms.loading import load_module
+from runtime.algorithms.loading import Functions, load_functions
 from runtime.checkpoint.export import Export
 from runtime.context import RunContext
 from runtime.devices.device import use_threads
@@ -46,10 +45,11 @@ class Worker:
         self, run: RunContext, network: Network, store: SampleStore, transport: Transport
     ) -> None:
         self._run, self._store, self._device, self._rank = run, store, network.device, network.rank
-        module = load_module(run.config.algorithm["module"])
+        names = [call.fn for call in run.graph.calls.values() if call.fn]
+        functions = load_functions(run.config.algorithm["module"], names)
         results: ResultsByBatch = {}
         self._host_calls = (
-            _host_calls(run, module, results) if self._rank == run.host_rank else None
+            _host_calls(run, functions, results) if self._rank == run.host_rank else None
         )
         scores = run.graph.has(Kind.REWARD_FUNCTIONS) and self._rank in Scorers.of(run.config).ranks
         self._score_calls = ScoreCalls(run, transport, results) if scores else None
@@ -64,7 +64,7 @@ class Worker:
             bucket_mb=run.config.runtime.bucket_mb,
         )
         self._network, rollouts = network, RolloutStore(run.graph, store)
-        self._model_calls = _model_calls(run, network, self._models, module)
+        self._model_calls = _model_calls(run, network, self._models, functions)
         self._generate_calls = _generate_calls(run, rollouts)
         self._generate_calls.on_finished = answer_sender(run, transport)
         keep, stored = run.config.checkpoint.keep, asdict(run.config)
@@ -214,14 +214,14 @@ def _generate_calls(run: RunContext, rollouts: RolloutStore) -> GenerateCalls:
 
 
 def _model_calls(
-    run: RunContext, network: Network, models: ModelRegistry, module: ModuleType
+    run: RunContext, network: Network, models: ModelRegistry, functions: Functions
 ) -> ModelCalls:
     config, graph, inputs = run.config, run.graph, run.inputs
     return ModelCalls(
         models=models,
         network=network,
         placements=run.plan.calls,
-        module=module,
+        functions=functions,
         temperature=_temperature(run),
         train=config.train,
         lrs={model: config.models[model].lr for model in graph.trained},
@@ -235,11 +235,11 @@ def _model_calls(
     )
 
 
-def _host_calls(run: RunContext, module: ModuleType, results: ResultsByBatch) -> HostCalls:
+def _host_calls(run: RunContext, functions: Functions, results: ResultsByBatch) -> HostCalls:
     config, graph, cache = run.config, run.graph, cache_folder(run.config.cache_dir)
     return HostCalls(
         rank=run.host_rank,
-        module=module,
+        functions=functions,
         retokenizers={
             call: Retokenizer(config.data, run.inputs, model, graph.main_model, cache)
             for call, model in graph.retokenized.items()

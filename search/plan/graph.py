@@ -10,6 +10,7 @@ from enum import StrEnum
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 
+from conf.algorithm_files import split_function
 from conf.errors import InputError, suggestion
 from search.plan.staleness import Staleness
 
@@ -66,6 +67,7 @@ class Call:
     # It runs where its own model lives, so the source is reallocated there like any other copy.
     source: str | None = None
     rate: float = 0.0
+    # A name in the algorithm's module, or FILE.py:NAME.
     fn: str | None = None
     # The key of the tokens that the call works on; a generate call writes it.
     response: str = RESPONSE
@@ -88,6 +90,11 @@ class Call:
     @property
     def on_host(self) -> bool:
         return self.model is None
+
+    @property
+    def has_own_file(self) -> bool:
+        """Whether its function is from another file than the algorithm's module."""
+        return bool(split_function(self.fn or "")[0])
 
     @property
     def uses_state(self) -> bool:

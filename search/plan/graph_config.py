@@ -102,7 +102,7 @@ def _read_call(name: str, entry: Any, config: Config) -> Call:
     if "model" in _FIELDS[kind]:
         _check_role(call.model or "", where, config)
     if kind in (Kind.TRAIN, Kind.FUNCTION, Kind.FILTER) and not call.fn:
-        raise InputError(f"{where} needs `fn`, the name of a function in algorithm.module.")
+        raise InputError(f"{where} needs `fn`: a function in algorithm.module, or FILE.py:NAME.")
     return _check_outputs(call, where, config)
 
 

@@ -23,18 +23,24 @@ class OptionalCall:
     for_module: str | None = None
 
 
-def needed_calls(calls: list[Call], config: Config) -> list[Call]:
-    """The calls that run, without their reads of what the others would have written."""
+def optional_calls(config: Config) -> dict[str, OptionalCall]:
     written = config.algorithm.get("optional_calls") or {}
     entries = convert(written, dict[str, OptionalCall | None], key=_WHERE)
+    return {name: entry for name, entry in entries.items() if entry}
+
+
+def needed_calls(calls: list[Call], config: Config) -> list[Call]:
+    """The calls that run, without their reads of what the others would have written."""
     kept = {call.name: call for call in calls}
-    for name, entry in entries.items():
-        if not entry or not holds_for(entry.for_module, config.algorithm):
+    for name, entry in optional_calls(config).items():
+        if not holds_for(entry.for_module, config.algorithm):
             continue
         # A graph that was built on a built-in one may have renamed its calls.
         if entry.for_module and not {name, *entry.also_drops} <= kept.keys():
             continue
         _check_names(name, entry, calls)
+        if entry.for_module and _other_code_reads(kept[name], entry, calls):
+            continue
         if not any_is_set(entry.needed_by, config, f"{_WHERE}.{name}.needed_by"):
             gone = kept.pop(name).writes
             for call in kept.values():
@@ -42,6 +48,15 @@ def needed_calls(calls: list[Call], config: Config) -> list[Call]:
                 reads = tuple(key for key in call.reads if key not in unread)
                 kept[call.name] = replace(call, reads=reads)
     return _with_extra_keys(list(kept.values()), config)
+
+
+def _other_code_reads(optional: Call, entry: OptionalCall, calls: list[Call]) -> bool:
+    """Whether a function from outside the module would lose a key along with the optional call."""
+    return any(
+        call.has_own_file
+        and {*call.reads} & {*optional.writes, *entry.also_drops.get(call.name, ())}
+        for call in calls
+    )
 
 
 def _with_extra_keys(calls: list[Call], config: Config) -> list[Call]:

@@ -32,6 +32,8 @@ def with_skipping(graph: Graph, config: Config) -> Graph:
     for name, entry in convert(written, dict[str, ZeroAdvantage | None], key=_WHERE).items():
         if not entry or not holds_for(entry.for_module, config.algorithm):
             continue
+        if entry.for_module and name in calls and calls[name].has_own_file:
+            continue
         keys = (entry.key, entry.baseline) if entry.baseline else (entry.key,)
         if problem := _problem(graph, name, keys):
             if entry.for_module:  # A graph that was built on a built-in one, and has changed it.

@@ -13,7 +13,7 @@ from runtime.data.rows import Rows
 from runtime.rewards.specs import metric_names, read_specs
 from search.plan.graph import RESPONSE, Graph, Kind
 from search.plan.held_out import HeldOutBatching, pass_sizes
-from toolkit.inputs.user_code import module_file
+from toolkit.inputs.user_code import algorithm_files
 
 _ROOT = Path(runtime.__file__).parents[1]
 
@@ -61,7 +61,11 @@ def _reward_metrics(config: Config, graph: Graph) -> list[str]:
 
 def _loss_metrics(config: Config, graph: Graph) -> list[str]:
     """The names that the algorithm's source spells. It is not run, as it imports torch."""
-    names = ["loss", *_spelled_keys(module_file(str(config.algorithm["module"])), set())]
+    seen: set[Path] = set()
+    names = [
+        "loss",
+        *(key for path in algorithm_files(config) for key in _spelled_keys(path, seen)),
+    ]
     prefixes = graph.metric_prefixes.values()
     return [*dict.fromkeys(prefix + name for prefix in prefixes for name in names)]
 

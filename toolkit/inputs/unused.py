@@ -10,6 +10,7 @@ from runtime.data.builtin import SYNTHETIC
 from runtime.rewards.specs import read_specs
 from search.plan.graph import RESPONSES_PER_ROW, Graph, Kind
 from search.plan.plan import NAMED_PLANS, Plan
+from toolkit.inputs.inherited import lost_settings
 
 # Why keys are idle, and their names. A name that ends in a dot is a section.
 Rule = tuple[str, list[str]]
@@ -35,7 +36,7 @@ def unused_keys(config: Config, graph: Graph) -> list[str]:
             if idle := [name for name in left if name in names or name.startswith(sections)]:
                 left = [name for name in left if name not in idle]
                 sentences.append(_sentence(idle, reason))
-    return sentences
+    return sentences + lost_settings(config, graph)
 
 
 def unused_in_plan(plan: Plan, graph: Graph) -> Iterator[str]:

@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from conf.algorithm_files import function_files, split_function
 from conf.errors import InputError, suggestion, warn
 from conf.log import log
 from conf.schema import Config
@@ -27,27 +28,42 @@ from runtime.rewards.trainer_state import trainer_state
 from search.plan.graph import Graph, Kind
 from search.plan.reward_calls import has_weighted_model
 from toolkit.inputs.hub import Need
+from toolkit.inputs.inherited import check_extra_keys
 from toolkit.inputs.models import locate
 
 
 def check_algorithm(config: Config, graph: Graph) -> None:
-    """Checks that the module defines its calls' functions. It is not run, as it imports torch."""
-    path = module_file(str(config.algorithm["module"]))
+    """Checks that the files define the calls' functions. They are not run, as they import torch."""
+    module = module_file(str(config.algorithm["module"]))
+    defined = {path: _check_file(path) for path in algorithm_files(config)}
+    for call in graph.calls.values():
+        file, name = split_function(call.fn or "")
+        names = defined[path := Path(file or module)]
+        if name and not names & {name, "*", "__getattr__"}:
+            elsewhere = "" if file else f" For a function in another file, write FILE.py:{name}."
+            raise InputError(
+                f"algorithm.calls.{call.name}.fn={call.fn} is not defined in {path}."
+                + (suggestion(name, names) or elsewhere)
+            )
+    check_extra_keys(config, graph)
+
+
+def algorithm_files(config: Config) -> list[Path]:
+    module = module_file(str(config.algorithm["module"]))
+    return [module, *map(Path, function_files(config.algorithm))]
+
+
+def _check_file(path: Path) -> set[str]:
+    """Returns the names that it defines."""
     try:
         tree = ast.parse(path.read_bytes(), str(path))
     except OSError as error:
-        raise InputError(f"algorithm.module: {path} cannot be read: {error.strerror}.") from None
+        raise InputError(f"The algorithm's {path} cannot be read: {error.strerror}.") from None
     except SyntaxError as error:
         raise InputError(f"{path} line {error.lineno}: {error.msg}.") from None
     if not (path.parent / "toolkit/_siblings.py").exists():  # Else its neighbours are Reshard's.
         _check_neighbours(path, tree)
-    names = _defined_names(tree)
-    for call in graph.calls.values():
-        if call.fn and not names & {call.fn, "*", "__getattr__"}:
-            raise InputError(
-                f"algorithm.calls.{call.name}.fn={call.fn} is not defined in {path}."
-                + suggestion(call.fn, names)
-            )
+    return _defined_names(tree)
 
 
 def _check_neighbours(path: Path, tree: ast.AST) -> None:

@@ -1,5 +1,6 @@
 """What may have changed when a run goes on: at a launch, and at each start of its ranks."""
 
+import re
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import date
@@ -21,6 +22,9 @@ from toolkit.lifecycle.sources import Sources
 from toolkit.run_folder.run import Run
 from toolkit.run_folder.state import RunState
 from toolkit.terminal.text import listed, spell_value
+
+# A call's function may move to another file, as the module may.
+_MOVED_FUNCTION = re.compile(r"algorithm\.calls\.[^.]+\.fn: (.*\.py:)?(\w+) -> (.*\.py:)?\2")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,9 +89,8 @@ def changed_keys(before: Config, now: Config) -> dict[str, str]:
 def fixed_changes(changes: dict[str, str]) -> list[str]:
     # The same code and graph under another name are the same algorithm.
     renamed = () if "algorithm.module" in changes else ("algorithm.name",)
-    return [
-        text for name, text in changes.items() if Tag.FIXED in tags_of(name) and name not in renamed
-    ]
+    fixed = (n for n in changes if Tag.FIXED in tags_of(n) and n not in renamed)
+    return [changes[name] for name in fixed if not _MOVED_FUNCTION.fullmatch(changes[name])]
 
 
 def check_resume(run: Run, checked: Checked) -> Resumption:

@@ -10,6 +10,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from conf.algorithm_files import function_files
 from conf.schema import Config
 from runtime.data.rows import Rows
 from runtime.folder import Inputs
@@ -99,7 +100,7 @@ def _code_files(config: Config) -> set[Path]:
     """The reward functions' files and the algorithm's, with those that they import beside them."""
     names = [spec.source for spec in read_specs(config.reward) if spec.kind in ("file", "module")]
     roots, waiting = [Path.cwd(), *map(Path, sys.path)], []
-    for name in [*names, str(config.algorithm["module"])]:
+    for name in [*names, str(config.algorithm["module"]), *function_files(config.algorithm)]:
         found = (path for root in roots for path in _module_files(root.absolute(), name))
         waiting += [Path(name).absolute()] if name.endswith(".py") else list(found)[:1]
     files: set[Path] = set()

@@ -21,7 +21,8 @@ from toolkit.run_folder.state import RunState
 
 # The keys that may hold a path. A launch stores it as an absolute one.
 _PATH_KEYS = re.compile(
-    r".*\.path|data\.chat_template|reward\.fn|algorithm\.module|plan|profile|cache_dir"
+    r".*\.path|data\.chat_template|(reward|algorithm\.calls\..*)\.fn"
+    r"|algorithm\.module|plan|profile|cache_dir"
 )
 
 
@@ -85,8 +86,8 @@ def _with_moved_paths(key: str, value: Any, old_place: str, run: Run) -> Any:
         }
     if isinstance(value, list):
         return [_with_moved_paths(key, each, old_place, run) for each in value]
-    # A reward is FILE.py:NAME or classifier:MODEL[:LABEL].
-    form = r"(classifier:)?(/.*?)(:[^:/]*)?" if key == "reward.fn" else r"()(/.*)()"
+    # A function is FILE.py:NAME, and a reward may be classifier:MODEL[:LABEL].
+    form = r"(classifier:)?(/.*?)(:[^:/]*)?" if key.endswith(".fn") else r"()(/.*)()"
     if not (_PATH_KEYS.fullmatch(key) and (found := re.fullmatch(form, str(value)))):
         return value
     before, path, after = found.groups("")
