@@ -30,6 +30,7 @@ def loss(batch, output):
 """
 MODULE = "module: mine.py"
 FILTER = "calls: {pick: {kind: filter, fn: 'mine.py:pick', reads: [reward]}}"
+OWN_LOSS = "calls: {actor_train: {fn: 'mine.py:loss'}}"
 ADVANTAGES = "calls: {advantages: {fn: 'mine.py:advantages'}}"
 
 
@@ -109,7 +110,7 @@ def test_a_wrong_function_is_refused_before_any_job(tmp_path, entries, code, mes
 
 
 def test_a_loss_in_a_file_keeps_the_reference_and_all_samples(tmp_path):
-    graph = build_graph(variant(tmp_path, "calls: {actor_train: {fn: 'mine.py:loss'}}", LOSS))
+    graph = build_graph(variant(tmp_path, OWN_LOSS, LOSS))
     assert "ref_inf" in graph.calls and not graph.calls["actor_train"].skips_by
     graph = build_graph(variant(tmp_path, FILTER, PICK))
     assert "ref_inf" not in graph.calls and graph.calls["actor_train"].skips_by
@@ -129,6 +130,8 @@ def test_a_loss_in_a_file_keeps_the_reference_and_all_samples(tmp_path):
         ),
         ("dapo", ADVANTAGES, OWN, ["overlong_penalty=1.0 has no effect: no function"]),
         ("dapo", ADVANTAGES, WRAPPED, []),
+        ("dapo", f"{FILTER}, entropy_coef: 0.1, mask_cut_off: true", PICK, []),
+        ("grpo", f"{OWN_LOSS}, entropy_coef: 0.1", LOSS, ["entropy_coef=0.1 has no effect"]),
         ("dapo", MODULE, COPY, ["overlong_penalty=1.0 has no effect: under module"]),
         ("ppo", f"{FILTER}, dual_clip: 3, overlong_penalty: 1", PICK, []),
         ("grpo", f"{MODULE}, entropy_coef: 0.1", ALL, ["entropy_coef=0.1 has no effect"]),

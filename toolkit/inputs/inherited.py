@@ -15,7 +15,7 @@ def lost_settings(config: Config, graph: Graph) -> list[str]:
     source = _source(config, [call.fn for call in graph.calls.values() if call.fn])
     if not config.train.steps or not source.complete:
         return []
-    return [*_unapplied_options(config, source), *_needless_calls(config, graph, source)]
+    return [*_unapplied_options(config, graph, source), *_needless_calls(config, graph, source)]
 
 
 def check_extra_keys(config: Config, graph: Graph) -> None:
@@ -36,19 +36,25 @@ def _source(config: Config, functions: list[str]) -> AlgorithmSource:
     return AlgorithmSource(str(config.algorithm["module"]), functions)
 
 
-def _unapplied_options(config: Config, source: AlgorithmSource) -> Iterator[str]:
+def _unapplied_options(config: Config, graph: Graph, source: AlgorithmSource) -> Iterator[str]:
     algorithm = config.algorithm
     inherited, offered = Offer.written(algorithm), Offer.of(algorithm).names
     for name in SHARED:
         # A name that the code reads by itself is an option of its own.
         if not algorithm.get(name) or name in source.own | source.by_name:
             continue
+        # The writer of an extra key reads the option too, but only the key's readers apply it.
+        keys = [extra for extra in inherited.keys.values() if extra.needed_by == name]
+        readers = [
+            c.fn for c in graph.calls.values() if c.fn and all(c.name in k.read_by for k in keys)
+        ]
+        can_apply = name in _source(config, readers).shared
         read = f'read batch.options["{name}"] in your code'
         if name in offered:
             reason = f"no function of this graph applies it. Call the built-in one, or {read}"
-            if name in source.shared:
+            if can_apply:
                 continue
-        elif name in inherited.names and name in source.shared:
+        elif name in inherited.names and can_apply:
             reason = (
                 f"under module={algorithm['module']} the built-in functions do not apply it. "
                 f"{OPT_IN}, or keep the built-in module and give your calls `fn: FILE.py:NAME`"
