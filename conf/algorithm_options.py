@@ -32,9 +32,10 @@ _SWITCHES = ("yes", "no", "y", "n", "on", "off", "true", "false")
 
 
 def check_option_names(overrides: Iterable[str], algorithm: Algorithm) -> None:
-    for name in (override.partition("=")[0] for override in overrides):
-        if name.split(".")[1] not in (*algorithm, *ALWAYS_SETTABLE, *Offer.of(algorithm).names):
-            raise InputError(_no_option(name, algorithm))
+    known = (*algorithm, *ALWAYS_SETTABLE, *Offer.of(algorithm).names)
+    names = dict.fromkeys(override.partition("=")[0] for override in overrides)
+    if unknown := [name for name in names if name.split(".")[1] not in known]:
+        raise InputError("\n".join(_no_option(name, algorithm) for name in unknown))
 
 
 def check_name(algorithm: Algorithm, own: Algorithm, names: Collection[str]) -> None:

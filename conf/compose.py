@@ -72,6 +72,9 @@ def compose(
     check_no_secret(values)
     locate_files(values["algorithm"], folders)
     _check_roles(values)
+    for section in ("generation", "eval"):
+        if values.get(section, {}).get("top_k") == -1:  # As verl and vLLM write it.
+            raise InputError(f"{section}.top_k=-1 must be at least 0. Here 0 means all tokens.")
     return convert(values, Config)
 
 
@@ -106,6 +109,7 @@ def _split_overrides(
     """
     for_hydra: list[str] = []
     texts: dict[str, str | None] = {}
+    unknown: list[str] = []
     for override in overrides:
         written, equals, value = override.partition("=")
         deletes = written.startswith("~")
@@ -121,11 +125,16 @@ def _split_overrides(
             continue
         # The last override of a key wins, whether it is text or goes to Hydra.
         texts.pop(name, None)
-        _check_name(name, files)
+        if re.match(r"hydra\b", name):
+            warn_of_hydra(name)
+        elif not _is_known(name, files):
+            unknown.append(str(unknown_key(name)))
         if deletes:
             for_hydra.append(override)
         else:
             for_hydra.append(f"{_prefix(written, value, files)}{name}={_for_hydra(name, value)}")
+    if unknown:  # All at once, for a command that was written for another framework.
+        raise InputError("\n".join(dict.fromkeys(unknown)))
     return for_hydra, texts
 
 
@@ -154,16 +163,13 @@ def _for_hydra(name: str, value: str) -> str:
     return value if value == "null" else QuotedString(_unquote(value), Quote.single).with_quotes()
 
 
-def _check_name(name: str, files: ConfigFiles) -> None:
+def _is_known(name: str, files: ConfigFiles) -> bool:
     parts = schema_name(name).split(".")
     inside_a_key = any(".".join(parts[: n + 1]) in KEYS for n in range(len(parts)))
     a_section = any(each.startswith(schema_name(f"{name}.")) for each in KEYS)
     # `GROUP=OPTION` and `GROUP@KEY=OPTION` choose a file, also in a folder of the user's own.
     a_group = files.options(name.partition("@")[0])
-    if re.match(r"hydra\b", name):
-        warn_of_hydra(name)
-    elif not (inside_a_key or a_section or a_group):
-        raise unknown_key(name)
+    return bool(inside_a_key or a_section or a_group)
 
 
 def _unquote(value: str) -> str:

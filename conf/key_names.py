@@ -119,6 +119,12 @@ _ADVICE = {
     ),
     "All weights are trained; there is no LoRA.": "use_peft peft_config lora_r lora_rank",
     "Only answers are learned in any case.": "assistant_only_loss completion_only_loss",
+    "Sequences are always packed, with no padding.": "use_remove_padding",
+    "A run with eval.path always evaluates before training.": "val_before_train eval_on_start",
+    "There is no critic warm-up: the actor trains from the first step.": "critic_warmup",
+    "The KL estimator is fixed: k3 (low_var_kl) in GRPO's loss, the log-ratio in PPO's reward.": (
+        "kl_loss_type kl_penalty"
+    ),
     "Each step is logged, to metrics.jsonl and TensorBoard.": "logging_steps",
     "The plan decides layouts, micro-batches and memory; plan=FILE sets them by hand.": (
         "gradient_checkpointing enable_gradient_checkpointing deepspeed fsdp use_vllm vllm_mode "
@@ -168,6 +174,8 @@ def hint(name: str, others: Iterable[str] = ()) -> str:
 
 def foreign_hint(name: str) -> str:
     """The hint for a name of TRL's or verl's, or nothing."""
+    if argument := re.fullmatch(r"(.*custom_reward_function\.)?reward_kwargs\.(.+)", name):
+        return f" Did you mean reward.kwargs.{argument[2]}?"
     parts = name.replace("-", "_").split(".")
     endings = (".".join(parts[start:]) for start in range(len(parts)))
     found = next((HINTS[each] for each in endings if each in HINTS), "")

@@ -13,6 +13,13 @@ from toolkit.reference import page
     ("override", "message"),
     [
         ("train.stpes=3", "train.stpes is not a config key. Did you mean train.steps"),
+        ("+custom_reward_function.reward_kwargs.a=1", "Did you mean reward.kwargs.a"),
+        ("actor_rollout_ref.actor.kl_loss_type=kl", "KL estimator is fixed"),
+        ("actor_rollout_ref.model.use_remove_padding=true", "always packed"),
+        ("trainer.val_before_train=false", "always evaluates before training"),
+        ("trainer.critic_warmup=0", "no critic warm-up"),
+        ("generation.top_k=-1", "0 means all tokens"),
+        ("eval.top_k=-1", "0 means all tokens"),
         ("train.steps=many", "train.steps must be a whole number, not 'many'"),
         ("train.steps=0", "train.steps=0 only evaluates, and eval.path is not set"),
         ("train.lr=nan", "must be a finite number"),
@@ -66,3 +73,13 @@ def test_the_reference_page_has_every_key_and_option():
         section += sections["grpo"] * ("the options of `grpo`" in section)
         for option in compose([f"algorithm={path.stem}"]).algorithm.keys() - structure:
             assert f"`algorithm.{option}`" in section
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [("trainer.nnodes", "data.train_files"), ("algorithm.adv_estimator", "algorithm.kl_penalty")],
+)
+def test_all_unknown_keys_are_named_at_once(keys):
+    with pytest.raises(InputError) as refusal:
+        compose(["seed=1", *(f"{key}=1" for key in keys)])
+    assert [line.split()[0] for line in str(refusal.value).splitlines()] == [*keys]
