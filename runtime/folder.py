@@ -76,6 +76,8 @@ class SaveRecord:
     export_step: int = 0
     # Each file's `bytes` and `crc32`, by its path under `export/`.
     export_files: dict[str, dict[str, int]] = field(default_factory=dict)
+    # From each of these steps on, the run is evaluated otherwise: other rows, sampling or rewards.
+    evaluation_changes: list[int] = field(default_factory=list)
 
 
 class RunFolder:
@@ -130,6 +132,11 @@ class RunFolder:
 
     def note_saved(self, **news: Any) -> None:
         write_document(self.save_record, asdict(self.load_save_record() or SaveRecord()) | news)
+
+    def comparable_from(self, step: int) -> int:
+        """The first step whose held-out scores compare with this step's."""
+        changes = (self.load_save_record() or SaveRecord()).evaluation_changes
+        return max((each for each in changes if each <= step), default=0)
 
     def export_sizes(self) -> dict[str, int]:
         """The sizes of the exported models' files, by their paths under `export/`."""

@@ -20,7 +20,6 @@ from pathlib import Path
 
 from conf.errors import InputError, suggestion
 from conf.schema import ELEMENT_BYTES
-from toolkit.run_folder.run import existing_run
 from toolkit.terminal import cli
 
 # Each key's pattern, and that in words.
@@ -41,10 +40,11 @@ def main(argv: list[str]) -> int:
     keys, path = dict(map(_read_key, arguments.keys)), Path(arguments.run_dir)
     if path.parent.name == "checkpoints" and re.fullmatch(r"step-[0-9]+", path.name):
         keys, path = {"step": path.name.removeprefix("step-")} | keys, path.parent.parent
-    run = existing_run(str(path))
 
+    from toolkit.campaign.folders import single_run
     from toolkit.lifecycle.exporting import export_checkpoint  # --help does without torch.
 
+    run = single_run(str(path))
     models = {name.split(".")[1]: v for name, v in keys.items() if name.startswith("models.")}
     step, folders = export_checkpoint(
         run, keys.get("step"), keys.get("to"), dtype=keys.get("dtype"), moved_models=models

@@ -14,8 +14,10 @@ Exit status: 0 done, stopped on request or submitted; 1 a failed run; 2 bad inpu
 import argparse
 import json
 import sys
+from collections.abc import Callable
 from contextlib import nullcontext, redirect_stdout
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -57,16 +59,37 @@ def main(argv: list[str]) -> int:
 
 
 def _configs(arguments: argparse.Namespace) -> list[Config]:
-    if arguments.resume is None:
-        return _sweep(arguments) if arguments.multirun else [cli.config_from(arguments)]
-    if arguments.multirun or arguments.config_name:
-        raise InputError(
-            "--resume takes one run's own config, so leave out --multirun and --config-name. "
-            "KEY=VALUE changes a key."
-        )
-    from toolkit.lifecycle.stored_launch import resumed_config
+    given = {each.lstrip("+").partition("=")[0] for each in arguments.overrides}
+    if arguments.resume is not None:
+        return _stored_configs(arguments, given)
+    configs = _compose_all(arguments, partial(cli.config_from, arguments))
+    for config in (each for each in configs if each.from_checkpoint):
+        from toolkit.lifecycle.fork import check_no_fallback
 
-    return [resumed_config(arguments.resume, arguments.overrides, arguments.config_dir)]
+        named = "algorithm" in given or bool(arguments.config_name)
+        check_no_fallback(config, names_algorithm=named)
+    return configs
+
+
+def _stored_configs(arguments: argparse.Namespace, given: set[str]) -> list[Config]:
+    from toolkit.campaign.folders import single_run
+    from toolkit.lifecycle.stored_launch import enter_workdir, resumed_config
+
+    run = single_run(arguments.resume)
+    if arguments.config_name:
+        raise InputError(
+            "--resume takes the run's own config, so leave out --config-name. KEY=VALUE changes a "
+            "key."
+        )
+    if arguments.multirun and not {"from_checkpoint", "run_dir"} <= given:
+        raise InputError(
+            "--resume goes on with one run, so leave out --multirun. For a sweep of forks with "
+            "its settings, also set from_checkpoint and a new run_dir."
+        )
+    compose = partial(resumed_config, arguments.resume, config_dirs=arguments.config_dir)
+    configs = _compose_all(arguments, compose)
+    enter_workdir(run)
+    return configs
 
 
 def _launch_sweep(configs: list[Config]) -> tuple[list[dict[str, Any]], int]:
@@ -86,12 +109,17 @@ def _launch_sweep(configs: list[Config]) -> tuple[list[dict[str, Any]], int]:
     return launched
 
 
-def _sweep(arguments: argparse.Namespace) -> list[Config]:
+def _compose_all(
+    arguments: argparse.Namespace, compose: Callable[[list[str]], Config]
+) -> list[Config]:
+    """The config of the one run, or of each run of a sweep."""
+    if not arguments.multirun:
+        return [compose(arguments.overrides)]
     from toolkit.lifecycle.sweep import expand
     from toolkit.run_folder.run import new_run_dir
 
     cells = expand(arguments.overrides)
-    configs = [cli.config_from(arguments, overrides) for overrides in cells]
+    configs = list(map(compose, cells))
     folder = configs[0].run_dir or new_run_dir("sweep")
     for number, overrides in enumerate(cells):
         varied = [each for each in overrides if each not in arguments.overrides]

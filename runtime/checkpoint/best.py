@@ -5,10 +5,10 @@ It follows from the evaluations and the checkpoints that exist, so no kill leave
 
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from runtime.checkpoint.manifest import Best, DamagedError, published, read_manifest
+from runtime.folder import RunFolder
 
 
 def lower_is_better(metric: str) -> bool:
@@ -30,14 +30,17 @@ def best_of(metric: str, scores: Mapping[int, float]) -> Best | None:
 
 
 def best_checkpoint(
-    checkpoints: Path, metric: str, scores: Mapping[int, float], pending: Collection[int] = ()
+    run: RunFolder, metric: str, scores: Mapping[int, float], pending: Collection[int] = ()
 ) -> Best | None:
-    """The best of the steps that have a whole checkpoint, or are about to (`pending`)."""
+    """The best of the steps that have a whole checkpoint, or are about to (`pending`).
+
+    Only scores that compare with the latest one count."""
     saved, known = set(pending), dict(scores)
-    for folder in published(checkpoints):
+    for folder in published(run.checkpoints):
         with suppress(DamagedError):
             saved.add((manifest := read_manifest(folder)).step)
             # The copy counts where eval.jsonl has lost its line.
             if manifest.best and manifest.best.metric == metric:
                 known.setdefault(manifest.best.step, manifest.best.value)
-    return best_of(metric, {step: value for step, value in known.items() if step in saved})
+    first = run.comparable_from(max(known, default=0))
+    return best_of(metric, {step: known[step] for step in known.keys() & saved if step >= first})

@@ -17,6 +17,8 @@ from runtime.checkpoint.start import CAME_FROM, START
 from runtime.stored import read_intact, with_retries
 
 MANIFEST = "manifest.json"
+# A checkpoint that holds a file of this name is never pruned.
+KEEP = "keep"
 # By file, its `bytes` and `crc32`.
 FileEntries = dict[str, dict[str, int]]
 
@@ -163,7 +165,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 def prune(checkpoints: Path, keep: int, best: Best | None) -> None:
     """Removes all but the newest `keep` and the best, and the one that a fork started from."""
     for old in published(checkpoints)[keep:]:
-        if not best or step_of(old) != best.step:
+        if not (best and step_of(old) == best.step) and not (old / KEEP).exists():
             remove(old)
     with suppress(DamagedError):  # A user may have given that name to a checkpoint, to keep it.
         if (start := checkpoints / START).exists() and CAME_FROM in read_manifest(start).sources:

@@ -179,7 +179,7 @@ class Checkpointer:
         if not (metric := self._config.checkpoint.keep_best):
             return None
         scores = self._scores(metric, step)
-        return best_checkpoint(self._folder.checkpoints, metric, scores, (self._begun, step))
+        return best_checkpoint(self._folder, metric, scores, (self._begun, step))
 
     def _load(
         self, folder: Path, manifest: Manifest, rollouts: Rollouts, news: str

@@ -1,10 +1,12 @@
 import errno
+import json
 import os
 import shutil
 
 import pytest
 
 from conf.errors import InputError
+from conf.schema import Config
 from runtime.checkpoint.manifest import prune
 from tests.support.campaigns import Trial
 from tests.support.checkpoints import (
@@ -16,9 +18,11 @@ from tests.support.checkpoints import (
     trained,
     write,
 )
+from tests.support.launches import stand_in
 from tests.support.models import save_tiny
 from tests.support.runs import at, difference, lines
 from tests.support.shared import ROOT
+from toolkit import export
 from toolkit.launch import main
 from toolkit.run_folder.run import Run
 from toolkit.run_folder.state import RunState
@@ -162,3 +166,36 @@ def test_a_fork_that_does_not_fit_is_refused_in_a_line(keys, source, tmp_path, k
     with pytest.raises(InputError, match=message) as refusal:
         main([*keys, key.format(source=source.folder.path, other=tmp_path / "other")])
     assert "\n" not in str(refusal.value) and not (tmp_path / "fork").exists()
+
+
+@pytest.mark.parametrize("step", ["step-2", "step-7"])
+def test_a_checkpoint_given_as_a_model_points_to_export_and_fork(source, step):
+    with pytest.raises(InputError, match=rf"toolkit.export .* step={step[-1]}.*from_checkpoint="):
+        main([f"models.actor.path={source.folder.checkpoints / step}", "dry_run=true"])
+
+
+def test_forks_are_swept_with_their_sources_settings(source, tmp_path):
+    forks, stored = tmp_path / "forks", Config.load(source.folder.config)
+    keys = overrides(from_step(source, 2) | {"train.lr": "1e-4,1e-2", "run_dir": forks})
+    keys += [*stand_in(tmp_path, "finish"), "train.steps=3"]
+    assert main(["--multirun", "--resume", str(source.folder.path), *keys]) == 0
+    for name, lr in (("0", 1e-4), ("1", 1e-2)):
+        config = Config.load(forks / name / "config.yaml")
+        assert (config.train.lr, config.data, config.reward) == (lr, stored.data, stored.reward)
+
+    for command, flags in ((main, ["--resume"]), (export.main, [])):
+        with pytest.raises(InputError, match=r"sweep's folder.*forks/0, .*forks/1\..*--multirun"):
+            command([*flags, str(forks)])
+
+
+def test_the_printed_time_is_that_of_the_steps_that_are_left(keys, source, tmp_path, capsys):
+    more = {"train.steps": 12, "eval.path": keys["data.path"], "plan": "heuristic"}
+    more |= {"profile": "datasheet", "dry_run": True, "json": True}
+    fork = from_step(source, 4) | {"run_dir": tmp_path}
+    for own, evaluations in (({}, 2), (fork, 3)):  # After steps 10 and 12, and a fork's first.
+        assert main(["--resume", str(source.folder.path), *overrides(more | own)]) == 0
+        printed = capsys.readouterr()
+        assert "The 8 steps left of 12 take" in printed.err
+        plan = json.loads(printed.out.splitlines()[-1])["plan"]
+        seconds = 8 * plan["step_seconds"] + evaluations * plan["eval_seconds"]
+        assert plan["hours"] * 3600 == pytest.approx(seconds) and plan["eval_seconds"]

@@ -2,12 +2,18 @@ import shutil
 
 import pytest
 
+from conf.compose import compose
 from conf.errors import InputError
 from runtime.checkpoint.best import lower_is_better
-from tests.support.checkpoints import files_in, kept, trained
+from tests.support.checkpoints import files_in, kept, overrides, trained
 from toolkit import export
+from toolkit.lifecycle import stages
+from toolkit.lifecycle.resume import check_resume
 from toolkit.run_folder.best import best_step
+from toolkit.run_folder.run import Run
 from toolkit.run_folder.state import RunState
+from toolkit.run_folder.status import status_of
+from toolkit.run_folder.summary import describe
 
 # A held-out answer's reward after each step. Training answers get rewards that differ.
 REWARD = """
@@ -93,3 +99,26 @@ def test_a_metric_without_a_value_is_reported(ranks, tmp_path):
         InputError, match=r"step=best: no line of eval\.jsonl has a value of reward"
     ):
         export.main([str(run.folder.path), "step=best"])
+
+
+def test_scores_of_another_evaluation_are_not_compared(ranks, tmp_path):
+    keys = keys_for(tmp_path, "0, 9, 1, 2, 3") | {"run_dir": tmp_path / "run"}
+    run = Run(trained(ranks, tmp_path / "run", keys | {"train.steps": 2}).folder.path)
+    (tmp_path / "other.txt").write_text("l\nl\n")
+    (tmp_path / "moved").mkdir()
+    moved = [shutil.copy(tmp_path / name, tmp_path / "moved") for name in ("held.txt", "reward.py")]
+    for change, other in [
+        ({"eval.path": moved[0], "reward.fn": f"{moved[1]}:score", "eval.every_steps": 2}, ""),
+        ({"generation.temperature": 0.5, "eval.temperature": 1}, ""),
+        ({"generation.temperature": 0.5}, "sampling settings"),
+        ({"reward.weights": "[2]"}, "rewards"),
+        ({"eval.path": tmp_path / "other.txt"}, "rows"),
+    ]:
+        told = " ".join(check_resume(run, stages.check(compose(overrides(keys | change)))).notes)
+        assert (f"The evaluation has other {other}" in told) == bool(other)
+    assert "checkpoints/step-1, stays" in told
+
+    assert kept(trained(ranks, run.path, keys | change)) == [1, 4]
+    assert best_step(RunState(run))[0].step == 4
+    said = describe(run, status_of(run))
+    assert "reward 2 at step 3, 3 at last" in said and "was better" not in said

@@ -81,3 +81,14 @@ def test_a_released_run_goes_on_as_it_would_have_and_is_forked_with_its_settings
     for run, first in (("run", 0), ("fork", 2)):
         found = [line["grad_norm"] for line in lines(tmp_path / run / "metrics.jsonl")]
         assert found == pytest.approx(unbroken[first:], rel=1e-3)
+
+
+def test_a_fork_does_not_fall_back_to_the_demo(project):
+    fork = ["from_checkpoint=project/runs/first/checkpoints/step-2", "train.steps=3"]
+    for keys, message in [
+        ([], "no algorithm and no data.path, and its source had reinforce and .*rows.txt"),
+        (["algorithm=ppo"], "sets no data.path.*--resume project/runs/first"),
+        (["data.path=letters"], "sets no algorithm,"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            main([*fork, *keys])

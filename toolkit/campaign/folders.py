@@ -1,5 +1,6 @@
 """What `status`, `stop` and `report` do alike with a campaign's folder and a sweep's."""
 
+import shlex
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,7 +13,8 @@ from toolkit.campaign.progress import find_resumed, refresh
 from toolkit.campaign.ranking import group_columns
 from toolkit.campaign.table import as_csv, may_write
 from toolkit.run_folder.multirun import Multirun
-from toolkit.run_folder.run import Run
+from toolkit.run_folder.run import Run, existing_run
+from toolkit.terminal.text import listed
 
 ManyRuns = Campaign | Multirun
 
@@ -23,6 +25,22 @@ def many_runs(path: Path | str) -> ManyRuns | None:
         return campaign
     sweep = Multirun(path)
     return sweep if not Run(path).is_launched() and sweep.names() else None
+
+
+def single_run(path: str) -> Run:
+    """The run in this folder, for a command that takes no sweep or campaign."""
+    if not (folder := many_runs(path)):
+        return existing_run(path)
+    if isinstance(folder, Multirun):
+        kind, names, command = "sweep", folder.names(), "toolkit.launch --multirun"
+    else:
+        kind, names, command = "campaign", [*folder.load().rows], "toolkit.campaign"
+    runs = [Path(path, folder.parent, name) for name in names if folder.run(name).is_launched()]
+    choose = f"Name one of its runs: {listed(runs, 4)}." if runs else "None of its runs has begun."
+    raise InputError(
+        f"{path} is a {kind}'s folder. {choose} `python -m toolkit.status {shlex.quote(path)}` "
+        f"compares them. To go on with all, repeat its `python -m {command}` command."
+    )
 
 
 def current_ledger(folder: ManyRuns) -> tuple[Ledger, SlurmError | None]:

@@ -51,7 +51,7 @@ def _read(run: Run, score: Score) -> _RunCurves:
         shown += [Score(n, held_out=True) for n in (metric, *pass_names(last)[-1:], *sets) if n]
     shown += [Score(name, held_out=False) for name in (headline(metrics), *_TRAINING) if name]
     curves = {s: series(evaluations if s.held_out else metrics, s.metric) for s in shown}
-    warnings = learning_warnings(RunState(run).config, metrics, evaluations)
+    warnings = learning_warnings(RunState(run).config, metrics, run.comparable_evaluations())
     if notes := [*run.kernel_warnings(), *notes_on(run, metrics)]:
         warnings["other"] = " ".join(notes)
     return _RunCurves(

@@ -9,7 +9,7 @@ from slurm.commands import SlurmError
 from slurm.queue import Snapshot
 from toolkit.campaign.ledger import Campaign, Ledger
 from toolkit.campaign.table import Row
-from toolkit.run_folder.metrics import Line, highest, read_journal, series, typical
+from toolkit.run_folder.metrics import Line, highest, series, typical
 from toolkit.run_folder.run import Run
 from toolkit.run_folder.scores import scores_of
 from toolkit.run_folder.state import RunState
@@ -87,7 +87,7 @@ def _scored(run: Run, row: Row) -> Row:
 
 
 def _with_scores(state: RunState, row: Row, metrics: Sequence[Line]) -> Row:
-    scores = scores_of(state.config, metrics, list(read_journal(state.run.evaluations)))
+    scores = scores_of(state.config, metrics, state.run.comparable_evaluations())
     if not scores:
         return replace(row, score_metric="")
     # A journal may have lost its last lines.

@@ -1,5 +1,7 @@
 """Finds each of a graph's models: a folder, a hub name or a built-in shape."""
 
+import re
+import shlex
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -85,6 +87,15 @@ def locate(key: str, path: str, need: Need) -> Path:
     folder = fetch(key, path, need) if is_hub_name(path) else Path(path).expanduser().absolute()
     if folder.name == "config.json" and folder.is_file():
         folder = folder.parent
+    inside = [*folder.glob("*/config.json"), *folder.glob("*/*/config.json")]
+    step = re.fullmatch(r"(.*)/checkpoints/step-(\d+)(/\w+)?", str(folder))
+    if step and not inside and not any(folder.glob("*config.json")):
+        raise InputError(
+            f"{key}={path} is a checkpoint's path, and no model's. For the model, run `python -m "
+            f"toolkit.export {shlex.quote(step[1])} step={step[2]}` and name what it writes. To "
+            f"train on with the optimizer's state, set from_checkpoint={step[1]}/checkpoints/"
+            f"step-{step[2]} instead."
+        )
     if not folder.is_dir():
         raise InputError(
             f"{key}={path} is not a folder, a hub name (OWNER/NAME) or a built-in shape."
@@ -97,7 +108,6 @@ def locate(key: str, path: str, need: Need) -> Path:
             f"{key}={path} is a LoRA adapter, not a whole model. Merge it into its base model "
             "with peft's merge_and_unload, and save that."
         )
-    inside = [*folder.glob("*/config.json"), *folder.glob("*/*/config.json")]
     hint = f" Did you mean {inside[0].parent}?" if inside else ""
     raise InputError(f"{key}={path} has no config.json.{hint}")
 

@@ -1,12 +1,15 @@
 """Starts a run from another run's checkpoint: checks that it fits, and takes hold of its files."""
 
+import shlex
 import shutil
 from dataclasses import replace
 from pathlib import Path
 
 from conf.errors import InputError
+from conf.schema import Config
 from runtime.checkpoint.manifest import remove, sync, write_manifest
 from runtime.checkpoint.start import START
+from runtime.data.builtin import LETTERS
 from toolkit.inputs.check import Checked
 from toolkit.lifecycle import sources
 from toolkit.lifecycle.resume import changed_keys, fixed_changes
@@ -14,6 +17,29 @@ from toolkit.run_folder.checkpoints import link_files
 from toolkit.run_folder.origin import Origin, find_origin
 from toolkit.run_folder.run import Run
 from toolkit.run_folder.state import RunState
+from toolkit.terminal.text import spell_value
+
+_DEFAULT_ALGORITHM = "ppo"
+
+
+def check_no_fallback(config: Config, *, names_algorithm: bool) -> None:
+    """Refuses to train a fork by defaults that nobody chose, where its source had others."""
+    run = Run(config.run_dir) if config.run_dir else None
+    if not (config.train.steps and (origin := find_origin(config, run))):
+        return
+    source, lacking = origin.config, {}
+    ours, theirs = config.algorithm["name"], source.algorithm["name"]
+    if not names_algorithm and ours == _DEFAULT_ALGORITHM != theirs:
+        lacking["algorithm"] = theirs
+    if not config.data.path and source.data.path != LETTERS:
+        lacking["data.path"] = spell_value(source.data.path)
+    if lacking:
+        folder = shlex.quote(str(Path(str(config.from_checkpoint)).expanduser().parent.parent))
+        raise InputError(
+            f"This fork sets no {' and no '.join(lacking)}, and its source had "
+            f"{' and '.join(lacking.values())}. from_checkpoint brings the weights, not the "
+            f"settings: add `--resume {folder}` to keep those, or set {' and '.join(lacking)}."
+        )
 
 
 def check_fork(checked: Checked, run: Run) -> Checked:

@@ -94,7 +94,8 @@ def dry_run(config: Config) -> dict[str, Any]:
         say(f"  {change}")
     choice = None
     if profile := profile_job.find_profile(checked):
-        show(choice := stages.choose_plan(checked, profile, resumption.plan))
+        choice = stages.choose_plan(checked, profile, resumption.plan)
+        show(choice := replace(choice, resumed_step=resumption.step))
     else:
         say("No profile is cached, so no plan is shown; profile=datasheet estimates one.")
         say("A launch profiles first, and then sets the memory, the warning and any unset time.")
@@ -167,7 +168,7 @@ def _prepare(checked: Checked, run: Run, resumption: Resumption, here: bool) -> 
         resumption, choice = replace(resumption, plan=None), stages.choose_plan(checked, profile)
     if resumption.step:
         say("Keeping the run's plan." if resumption.plan else "Planned again.")
-    show(choice)
+    show(replace(choice, resumed_step=resumption.step))
     after_step = resumption.plan.predicted.after_step if resumption.plan else resumption.step
     predicted = replace(choice.plan.predicted, after_step=after_step)
     plan = replace(resumption.plan or choice.plan, predicted=predicted)

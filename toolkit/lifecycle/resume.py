@@ -18,6 +18,7 @@ from search.plan.graph import Graph
 from search.plan.plan import NAMED_PLANS, Plan, check_plan, fit_plan, load_user_plan
 from toolkit.inputs.check import Checked
 from toolkit.lifecycle import sources
+from toolkit.lifecycle.evaluation_change import describe_evaluation_change
 from toolkit.lifecycle.sources import Sources
 from toolkit.run_folder.run import Run
 from toolkit.run_folder.state import RunState
@@ -128,6 +129,7 @@ def check_resume(run: Run, checked: Checked) -> Resumption:
     notes += [*filter(None, [losses]), *_gaps(state, step)]
     if state.manifest and (dropped := state.manifest.dropped_answers(config)):
         notes.append(dropped)
+    notes += describe_evaluation_change(state, checked)
     notes += [] if plan else [f"{run.plan} is missing or damaged."]
     graph = checked.graph
     if state.manifest and "ref" in state.manifest.layouts and "ref" not in graph.models:

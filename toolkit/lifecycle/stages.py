@@ -10,6 +10,7 @@ from runtime.folder import SaveRecord
 from search.costs.profile import Profile
 from search.plan.plan import Plan
 from toolkit.inputs.check import Checked, check_inputs, data_lengths
+from toolkit.lifecycle.evaluation_change import note_evaluation_change
 from toolkit.lifecycle.fork import check_fork, take_start
 from toolkit.lifecycle.resume import kept_ties, with_kept_settings
 from toolkit.lifecycle.sources import sources_of
@@ -18,6 +19,7 @@ from toolkit.planning.chosen_plan import ChosenPlan
 from toolkit.planning.history import learn_from_run
 from toolkit.run_folder.origin import with_inherited
 from toolkit.run_folder.run import Run, new_run_dir
+from toolkit.run_folder.state import RunState
 from toolkit.terminal.output import working
 from toolkit.tracking.client import check_wandb_is_installed
 
@@ -50,6 +52,7 @@ def write_run(checked: Checked, plan: Plan, profile: Profile | None) -> Run:
     assert checked.config.run_dir
     run = Run(checked.config.run_dir)
     take_start(checked, run)
+    note_evaluation_change(RunState(run), checked)
     write_document(run.sources, sources_of(checked.config, checked.inputs))
     run.save_inputs(checked.inputs)
     # Training on replaces an export. One that the run goes back on, or writes again, is kept.

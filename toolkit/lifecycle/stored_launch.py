@@ -27,7 +27,7 @@ _PATH_KEYS = re.compile(
 
 
 def resumed_config(run_dir: str, overrides: Sequence[str], config_dirs: Sequence[Path]) -> Config:
-    """The run's config with these overrides. It also enters the folder of the run's last launch."""
+    """The run's config with these overrides."""
     run = existing_run(run_dir)
     if not (stored := RunState(run).config):
         raise InputError(
@@ -51,10 +51,15 @@ def resumed_config(run_dir: str, overrides: Sequence[str], config_dirs: Sequence
     config = with_defaults(compose_on(values, others, config_dirs))
     fork = config.from_checkpoint and os.path.abspath(os.path.expanduser(config.from_checkpoint))
     folder = str(Run(config.run_dir or run.path).path)
-    # The user's code may open files by relative paths.
+    return replace(config, run_dir=folder, from_checkpoint=fork)
+
+
+def enter_workdir(run: Run) -> None:
+    """Enters the folder of the run's last launch, as the user's code may open relative paths."""
+    stored = RunState(run).config
+    old_place = (stored and stored.run_dir) or str(run.path)
     if (workdir := run.workdir()) and os.path.isdir(workdir := _moved(workdir, old_place, run)):
         os.chdir(workdir)
-    return replace(config, run_dir=folder, from_checkpoint=fork)
 
 
 def _stored_values(stored: Config, run: Run, old_place: str) -> dict[str, Any]:

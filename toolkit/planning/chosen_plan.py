@@ -35,6 +35,8 @@ class ChosenPlan:
     untraced: str | None = None
     # For a synchronous job that generates. It searches, so it is called only where it is shown.
     find_staleness_gain: Callable[[], StalenessGain] | None = None
+    # The step that a resumed run goes on from.
+    resumed_step: int = 0
 
     @cached_property
     def staleness_gain(self) -> StalenessGain | None:
@@ -107,9 +109,23 @@ class ChosenPlan:
         )
 
     @property
+    def done_steps(self) -> int:
+        """Those of the checkpoint that a resumed run or a fork starts from."""
+        return self.resumed_step or start_step(self.problem.config)
+
+    @property
     def steps(self) -> int:
-        """Those that the run trains itself: a fork's begin after its checkpoint."""
-        return max(0, self.problem.config.train.steps - start_step(self.problem.config))
+        """Those that are left to train."""
+        return max(0, self.problem.config.train.steps - self.done_steps)
+
+    @property
+    def evaluations(self) -> int:
+        """Those that are left. A resumed run has had the one before training."""
+        if not (predicted := self.plan.predicted).eval_seconds:
+            return 0
+        done, every = self.done_steps, predicted.eval_every_steps
+        between = (done + self.steps - 1) // every - done // every
+        return (between + 1 if self.steps else 0) + (not self.resumed_step)
 
     @property
     def disk(self) -> DiskUse:
@@ -117,7 +133,9 @@ class ChosenPlan:
 
     @property
     def hours(self) -> float:
-        return self.plan.predicted.run_seconds(self.steps) / 3600
+        predicted = self.plan.predicted
+        training = self.steps * predicted.step_seconds + predicted.catch_up_seconds
+        return (training + self.evaluations * predicted.eval_seconds) / 3600
 
     @property
     def gpu_hours(self) -> float:

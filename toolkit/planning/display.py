@@ -119,7 +119,7 @@ def _timeline(choice: ChosenPlan, spans: Sequence[Span], letters: dict[str, str]
 
 def _verdict(choice: ChosenPlan, spans: Sequence[Span]) -> list[str]:
     predicted, problem, peak = choice.plan.predicted, choice.problem, choice.peak
-    step, steps = predicted.step_seconds, choice.steps
+    step, trains = predicted.step_seconds, problem.config.train.steps
     others = [
         f"{name} {duration(seconds)} ({seconds / step:.2f}×)"
         if seconds
@@ -128,13 +128,12 @@ def _verdict(choice: ChosenPlan, spans: Sequence[Span]) -> list[str]:
     ]
     parts = ", ".join(f"{name} {gigabytes(size)}" for name, size in peak.parts.items())
     length = max(span.end for span in spans)
-    whole = f"{steps:,} steps take" if steps > 1 else "The run takes"
-    unit = "A step" if steps else f"A batch of {_count(problem.config.rows_per_step, 'row')}"
+    unit = "A step" if trains else f"A batch of {_count(problem.config.rows_per_step, 'row')}"
     overlap = "Steps overlap: small letters are calls of the step before or after."
     return [
         *([overlap] if length > 1.02 * step else []),
         f"{unit} takes {duration(step)}; no plan can beat {duration(choice.lower_bound_seconds)}. "
-        f"{whole} {duration(choice.hours * 3600)} and "
+        f"{_what_is_left(choice)} {duration(choice.hours * 3600)} and "
         f"{amount(choice.gpu_hours)} {hours_unit(choice)}.",
         *_evaluations(choice),
         f"Baselines: {', '.join(others)}.",
@@ -144,9 +143,16 @@ def _verdict(choice: ChosenPlan, spans: Sequence[Span]) -> list[str]:
     ]
 
 
+def _what_is_left(choice: ChosenPlan) -> str:
+    steps, total = choice.steps, choice.problem.config.train.steps
+    if choice.done_steps and total:
+        return f"The {_count(steps, 'step')} left of {total:,} take{'s' * (steps == 1)}"
+    return f"{steps:,} steps take" if steps > 1 else "The run takes"
+
+
 def _evaluations(choice: ChosenPlan) -> list[str]:
     predicted, problem = choice.plan.predicted, choice.problem
-    if not (count := predicted.evaluations(choice.steps)):
+    if not (count := choice.evaluations):
         return []
     rows = held_out_rows(problem)
     size = _count(rows, "row") if rows else "one batch, as the held-out rows were not read"

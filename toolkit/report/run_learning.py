@@ -40,9 +40,10 @@ class HeldOutTable:
 
 
 def learning(
-    config: Config, metrics: Sequence[Line], evaluations: Sequence[Line]
+    config: Config, metrics: Sequence[Line], evaluations: Sequence[Line], comparable: Sequence[Line]
 ) -> dict[str, Any]:
-    scores = scores_of(config, metrics, evaluations)
+    """The curves show all evaluations. First, best and latest are among the `comparable` ones."""
+    scores = scores_of(config, metrics, comparable)
     lead = scores.score.metric if scores else None
     panels, constants = _metric_panels(metrics, evaluations)
     main = next((panel for panel in panels if panel.title == lead), None)
@@ -50,15 +51,15 @@ def learning(
         main = Panel(title=lead, lines={"held out": curve})
     others = [panel for panel in panels if panel is not main]
     held_out = _held_out_panels(evaluations)
-    passes = _passes(evaluations)
+    passes = _passes(comparable)
     return {
         "scores": scores,
-        "more_scores": _more_scores(scores, metrics, evaluations),
+        "more_scores": _more_scores(scores, metrics, comparable),
         "main_curve": main and run_charts.main_curve(main),
         "curves": others and run_charts.curves(others[:_MAX_PANELS]),
         "not_drawn": [panel.title for panel in others[_MAX_PANELS:]],
         "constants": constants,
-        "held_out": _held_out_table(evaluations),
+        "held_out": _held_out_table(comparable),
         "held_out_curves": (held_out or passes) and run_charts.held_out(held_out, passes),
     }
 

@@ -39,10 +39,10 @@ def write_run_report(run: Run, output: Path | None = None) -> Path:
 def _page(run: Run) -> dict[str, Any]:
     state = RunState(run)
     lines, config = run.read_metrics(), state.config
-    evaluations = list(read_journal(run.evaluations))
+    evaluations, comparable = list(read_journal(run.evaluations)), run.comparable_evaluations()
     page = {
         "status": _status(run),
-        "warnings": learning_warnings(config, lines, evaluations),
+        "warnings": learning_warnings(config, lines, comparable),
         "notes": [*run.kernel_warnings(), *notes_on(run, lines)],
         "logged_warnings": _logged_warnings(run),
         "config": None,
@@ -56,7 +56,7 @@ def _page(run: Run) -> dict[str, Any]:
         "config_text": yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True),
         "hardware": profile.hardware if profile else config.cluster.device,
         "steps_done": state.step,
-        **learning(config, lines, evaluations),
+        **learning(config, lines, evaluations, comparable),
         "samples": samples.training_samples(run.samples, lines),
         "held_out_samples": samples.held_out_samples(run.eval_samples, evaluations),
         "trains": config.train.steps > 0,

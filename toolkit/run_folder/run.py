@@ -19,7 +19,7 @@ from runtime.checkpoint.start import START
 from runtime.folder import Inputs, RunFolder, read_log_record
 from runtime.stored import read_intact, read_record
 from search.plan.plan import Plan, load_plan
-from toolkit.run_folder.metrics import read_journal
+from toolkit.run_folder.metrics import Line, read_journal
 
 JobStage = Literal["profile", "search", "train"]
 OutcomeState = Literal["running", "requeued", "stopped", "finished", "failed"]
@@ -169,6 +169,12 @@ class Run(RunFolder):
 
     def stored_plan(self) -> Plan | None:
         return read_intact(self.plan, load_plan)
+
+    def comparable_evaluations(self) -> list[Line]:
+        """The latest evaluation, and those before it with the same rows, sampling and rewards."""
+        lines = list(read_journal(self.evaluations))
+        first = self.comparable_from(lines[-1]["step"]) if lines else 0
+        return [line for line in lines if line["step"] >= first]
 
     def note_changes(self, step: int, changes: Sequence[str]) -> None:
         """Records what differs after `step`, for status and the report."""

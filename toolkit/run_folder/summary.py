@@ -1,13 +1,12 @@
 """What the commands print about a run."""
 
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from runtime.control.drift import drift_warning
 from toolkit.run_folder.best import best_step
 from toolkit.run_folder.health import learning_warnings
-from toolkit.run_folder.metrics import read_journal, series
+from toolkit.run_folder.metrics import Line, read_journal, series
 from toolkit.run_folder.run import Run
 from toolkit.run_folder.state import RunState
 from toolkit.run_folder.status import RunStatus
@@ -31,9 +30,7 @@ def summary(run: Run, status: RunStatus) -> dict[str, Any]:
         "last_loss": last.get("loss"),
         "kernel_warnings": run.kernel_warnings(),
         "notes": notes_on(run, metrics),
-        "learning_warnings": learning_warnings(
-            state.config, metrics, list(read_journal(run.evaluations))
-        ),
+        "learning_warnings": learning_warnings(state.config, metrics, run.comparable_evaluations()),
         "export": {
             path.parent.name: str(path.parent)
             for path in sorted(run.export.glob("[!.]*/config.json"))
@@ -68,7 +65,8 @@ def describe(run: Run, status: RunStatus) -> str:
         rows.append(("best", best_step(state)[1].removesuffix(".")))
     if config and config.from_checkpoint:
         rows.append(("fork of", config.from_checkpoint))
-    rows += _trend(run.metrics, "{name}", "{first:.4g} at the first step, {last:.4g} at the last")
+    trend = "{first:.4g} at the first step, {last:.4g} at the last"
+    rows += _trend(list(read_journal(run.metrics)), "{name}", trend)
     rows += _held_out(run)
     rows += [("kernels", warning) for warning in facts["kernel_warnings"]]
     rows += [("note", note) for note in (*facts["notes"], *facts["learning_warnings"].values())]
@@ -91,9 +89,10 @@ def describe(run: Run, status: RunStatus) -> str:
 
 def _held_out(run: Run) -> list[tuple[str, str]]:
     """The trend; or of a single evaluation, the main scores, also of each set and source."""
-    if len(lines := list(read_journal(run.evaluations))) != 1:
-        text = "{name} {first:.4g} at first, {last:.4g} at last"
-        return _trend(run.evaluations, "held-out", text)
+    if len(lines := run.comparable_evaluations()) != 1:
+        anew = lines and run.comparable_from(lines[0]["step"])
+        start = f"step {lines[0]['step']}" if anew else "first"
+        return _trend(lines, "held-out", "{name} {first:.4g} at " + start + ", {last:.4g} at last")
     [line], rows = lines, []
     passes = [name for name in line if name.startswith("pass@")]
     names = dict.fromkeys(["reward", *passes[:1], *passes[-1:], "loss", "accuracy"])
@@ -106,9 +105,8 @@ def _held_out(run: Run) -> list[tuple[str, str]]:
     return rows
 
 
-def _trend(journal: Path, label: str, text: str) -> list[tuple[str, str]]:
+def _trend(lines: list[Line], label: str, text: str) -> list[tuple[str, str]]:
     """A row on the reward, or else on the loss."""
-    lines = list(read_journal(journal))
     for name in ("reward", "loss"):
         if values := list(series(lines, name).values()):
             figures = {"name": name, "first": values[0], "last": values[-1]}
