@@ -180,7 +180,7 @@ def test_the_first_step_counts_once_in_the_time_left_and_the_time_limit(run, tmp
 def test_a_step_that_caught_up_sets_no_pace(tmp_path, lag, staleness, pace):
     config, run = compose([f"generation.lag={lag}"]), Run(tmp_path)
     recorder = Recorder(run, config, build_graph(config), Prediction(), 0)
-    batch = SimpleNamespace(step=1, logged_samples=[], tasks={})
+    batch = SimpleNamespace(step=1, logged_lines=list, tasks={})
     recorder.add_step(batch, {"step_seconds": 9.0, "staleness": staleness})
     assert (run.load_progress().step, run.load_progress().step_seconds) == (1, pace)
     recorder.close("stopped", 1)
@@ -193,7 +193,7 @@ def test_a_sampler_that_stays_far_from_the_trainer_is_warned_of(
     config, run = compose(["generation.lag=2"]), Run(tmp_path)
     recorder = Recorder(run, config, build_graph(config), Prediction(), 0)
     for step in range(1, 10):
-        batch = SimpleNamespace(step=step, logged_samples=[], tasks={})
+        batch = SimpleNamespace(step=step, logged_lines=list, tasks={})
         recorder.add_step(batch, {"step_seconds": 1, "staleness": staleness, "sampler_kl": kl})
     recorder.close("stopped", 9)
     assert capsys.readouterr().err.count("sampler_kl was over 0.1") == warnings
