@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -143,13 +143,13 @@ class ChosenPlan:
 
     def summary(self) -> dict[str, Any]:
         predicted, config = self.plan.predicted, self.problem.config
-        staleness = self.problem.graph.staleness
+        staleness, whole = self.problem.graph.staleness, replace(self, resumed_step=0)
         return {
             "step_seconds": predicted.step_seconds,
             **{f"{name}_step_seconds": seconds for name, seconds in self.baselines.items()},
             "lower_bound_seconds": self.lower_bound_seconds,
             "peak_memory_gb": max(predicted.peak_memory_gb),
-            "gpu_hours": self.gpu_hours,
+            "gpu_hours": whole.gpu_hours,
             "calls": {
                 name: {**entry, "seconds": predicted.seconds[name]}
                 for name, entry in self.plan.entries().items()
@@ -157,8 +157,9 @@ class ChosenPlan:
             "order": list(self.plan.order),
             "nodes": config.cluster.nodes,
             "devices": self.problem.devices,
-            "steps": self.steps,
-            "hours": self.hours,
+            "steps": whole.steps,
+            "hours": whole.hours,
+            "hours_left": self.hours,
             "slices": staleness.slices,
             "lag": staleness.lag,
             "max_staleness": staleness.max_age,
