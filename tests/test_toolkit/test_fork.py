@@ -198,4 +198,4 @@ def test_the_printed_time_is_that_of_the_steps_that_are_left(keys, source, tmp_p
         assert "The 8 steps left of 12 take" in printed.err
         plan = json.loads(printed.out.splitlines()[-1])["plan"]
         seconds = 8 * plan["step_seconds"] + evaluations * plan["eval_seconds"]
-        assert plan["hours"] * 3600 == pytest.approx(seconds) and plan["eval_seconds"]
+        assert plan["hours_left"] * 3600 == pytest.approx(seconds) and plan["eval_seconds"]
