@@ -153,7 +153,7 @@ def test_timing_runs_the_implementation_at_the_timed_sizes(monkeypatch):
     [
         ("qwen3", {}, {"actor_gen": at(tp=2, pp=2), "rest": at(tp=2, recompute=True)}),
         # The vocabulary has three blocks, so one of four parts has none.
-        ("mistral", {"sliding_window": 5}, {"rest": at(tp=4)}),
+        pytest.param("mistral", {"sliding_window": 5}, {"rest": at(tp=4)}, marks=pytest.mark.soak),
     ],
 )
 def test_a_run_on_triton_gives_the_tokens_and_gradients_of_torch(

@@ -189,6 +189,7 @@ def test_a_finished_run_corrects_the_next_plan_of_the_same_job(ranks, keys, tmp_
     assert training(**{"train.minibatches": 2}) == other_job
 
 
+@pytest.mark.soak
 def test_a_profile_that_was_measured_beside_other_load_says_so(tmp_path):
     keys = ("algorithm=sft", "data.path=synthetic", "cluster.devices_per_node=1", "json=true")
     keys += ("workload.prompt_tokens=8", "workload.response_tokens=8", f"cache_dir={tmp_path}")

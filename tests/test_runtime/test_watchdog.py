@@ -86,6 +86,7 @@ def test_a_bug_in_the_algorithm_ends_the_run_at_once_and_shows_its_line(tmp_path
     assert 'faulty.py", line 10, in loss' in said
 
 
+@pytest.mark.soak
 def test_a_file_system_that_stalls_is_not_taken_for_a_hang(tmp_path):
     (module := tmp_path / "stalling.py").write_text(STALLING)
     keys = ("algorithm=sft", f"algorithm.module={module}", "cluster.devices_per_node=2")

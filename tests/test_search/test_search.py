@@ -77,6 +77,7 @@ def test_seeding_ranks_by_the_bound_of_each_candidate(keys):
         assert least * (1 - 1e-9) <= bound(candidate) <= least * 1.021
 
 
+@pytest.mark.soak
 def test_a_short_search_finds_as_good_a_plan_as_a_long_one():
     keys = f"{LARGE} cluster.nodes=16 train.batch_size=4096 search.early_stop=false"
     short, long = (

@@ -129,7 +129,7 @@ def test_a_search_job_plans_and_submits_in_the_commands_place(cluster, tmp_path)
     assert trial.starts() == [1, 1]
 
 
-@pytest.mark.slurm
+@pytest.mark.soak
 def test_a_thousand_cells_stay_within_the_array_limit_and_are_polled_in_one_call(
     cluster, tmp_path, monkeypatch
 ):
@@ -157,8 +157,13 @@ def test_a_thousand_cells_stay_within_the_array_limit_and_are_polled_in_one_call
     assert set(trial.column("state")) == {"cancelled"}
 
 
-@pytest.mark.slurm
-@pytest.mark.parametrize("kind", ["campaign", "sweep"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pytest.param("campaign", marks=pytest.mark.slurm),
+        pytest.param("sweep", marks=pytest.mark.soak),
+    ],
+)
 def test_a_stop_saves_what_runs_cancels_what_waits_and_the_same_command_goes_on(
     cluster, tmp_path, kind
 ):

@@ -213,7 +213,7 @@ def test_at_its_time_limit_a_run_saves_requeues_and_ends_as_the_unbroken_one(
     run.assert_same_as(unbroken)
 
 
-@pytest.mark.slurm
+@pytest.mark.soak
 def test_a_run_saved_on_four_ranks_goes_on_with_three_and_with_one(cluster, unbroken, tmp_path):
     run = GatedRun(tmp_path)
     shutil.copytree(unbroken.path, run.path, ignore=shutil.ignore_patterns("step-1?", "step-2?"))

@@ -11,6 +11,7 @@ from tests.support.runs import lines
 from tests.support.shared import ROOT
 
 
+@pytest.mark.soak
 def test_three_stages_each_read_the_last_ones_export(tmp_path):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     command = [ROOT / "examples/three_stages.sh", tmp_path, "profile=datasheet"]

@@ -21,6 +21,7 @@ from toolkit.checkup.setup import PartError, Setup
 from toolkit.run_folder.run import Run
 
 
+@pytest.mark.soak
 def test_the_rehearsal_runs_every_part_and_ends_with_one_table(tmp_path):
     command = ["make", "gpu-check", f"PYTHON={sys.executable}", f"WHEELS={tmp_path}", "VENV=none"]
     command.append(f"ARGS=--rehearse --folder {tmp_path}")
@@ -55,6 +56,7 @@ def test_each_rank_on_the_one_gpu_is_a_host_of_its_own_to_nccl(tmp_path):
     assert len(set((tmp_path / "log.txt").read_text().split())) == config.cluster.devices == 4
 
 
+@pytest.mark.soak
 def test_ranks_that_hang_are_ended_in_time_and_leave_their_stacks(tmp_path):
     program = (
         "import time; from conf.compose import compose; from runtime import bootstrap\n"
@@ -67,6 +69,7 @@ def test_ranks_that_hang_are_ended_in_time_and_leave_their_stacks(tmp_path):
     assert "in stuck_here" in (tmp_path / "log.txt").read_text()
 
 
+@pytest.mark.soak
 def test_a_kernel_that_ends_its_process_hides_no_other(tmp_path):
     dies = 'case "$*" in *swiglu*) exit 3;; *rope*) exit 4;; esac; exec "$@"'
     config = compose(["runtime.kernels=triton"])

@@ -86,6 +86,7 @@ def test_settings_that_a_plan_file_leaves_open_are_chosen_to_fit(plan, tmp_path)
         plan(*long)
 
 
+@pytest.mark.soak
 def test_when_nothing_fits_the_least_nodes_are_named(plan):
     large = ("algorithm=grpo", "models.actor.path=llama-3.1-70b")
     said = toolkit("plan", *JOB, *large, status=2).said

@@ -69,6 +69,7 @@ def cramp(run):
     return load_plan(run.plan)
 
 
+@pytest.mark.soak
 def test_a_run_that_is_planned_again_ends_as_the_unbroken_one(tmp_path):
     launch(*JOB, "plan=heuristic", f"run_dir={tmp_path}/whole")
     whole = Run(tmp_path / "whole")
