@@ -19,7 +19,7 @@ from conf.compose import compose
 from runtime.context import RunContext
 from runtime.control.dispatch import Dispatcher
 from runtime.control.master import Master
-from runtime.data.rows import rows_for_step
+from runtime.data.order import RowOrder
 from runtime.folder import Inputs, RunFolder
 from runtime.transport.frames import MASTER, Bytes, decode, encode, next_hops
 from runtime.transport.mpi import Transport
@@ -158,12 +158,10 @@ def _simulate(run: RunContext) -> Cost:
 class _SimulatedRows:
     def __init__(self) -> None:
         self.prompt_lengths = np.random.default_rng(0).lognormal(5.5, 0.7, _DATA_ROWS).astype(int)
+        self.for_step = RowOrder([_DATA_ROWS]).for_step
 
     def __len__(self) -> int:
         return _DATA_ROWS
-
-    def for_step(self, batch_size: int, seed: int, step: int, shuffle: bool) -> list[int]:
-        return rows_for_step(_DATA_ROWS, batch_size, seed, step, shuffle)
 
 
 def _reached(rank: int, frame: Bytes) -> Iterator[int]:

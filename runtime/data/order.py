@@ -25,6 +25,10 @@ class RowOrder:
         """The rows of all sets that are drawn from."""
         return sum(size for size, weight in zip(self._sizes, self._weights, strict=True) if weight)
 
+    def for_step(self, batch_size: int, seed: int, step: int, shuffle: bool) -> list[int]:
+        """A step's rows; steps count from 1. A batch runs on into the next epoch, dropping none."""
+        return [*map(int, self.rows((step - 1) * batch_size, step * batch_size, seed, shuffle))]
+
     def rows(self, start: int, stop: int, seed: int, shuffle: bool) -> np.ndarray:
         """The row of each draw from `start` up to `stop`. Draws count from 0."""
         rows = np.empty(stop - start, np.int64)

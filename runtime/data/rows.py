@@ -101,9 +101,7 @@ class Rows:
         return self._part(MASK, "u1", row, 1 + j).astype(bool)
 
     def for_step(self, batch_size: int, seed: int, step: int, shuffle: bool) -> list[int]:
-        """A step's rows; steps count from 1. A batch runs on into the next epoch, dropping none."""
-        draws = (step - 1) * batch_size, step * batch_size
-        return [*map(int, self.order.rows(*draws, seed, shuffle))]
+        return self.order.for_step(batch_size, seed, step, shuffle)
 
     def by_step(self, steps: int, batch_size: int, seed: int, shuffle: bool) -> np.ndarray:
         """`for_step`, for all of a run's steps."""
@@ -136,5 +134,4 @@ class Rows:
 
 def rows_for_step(count: int, batch_size: int, seed: int, step: int, shuffle: bool) -> list[int]:
     """`Rows.for_step` for one data set of `count` rows."""
-    draws = (step - 1) * batch_size, step * batch_size
-    return [*map(int, RowOrder([count]).rows(*draws, seed, shuffle))]
+    return RowOrder([count]).for_step(batch_size, seed, step, shuffle)
