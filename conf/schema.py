@@ -135,6 +135,12 @@ class Config:
         """The rows that a step draws, of which it trains `train.batch_size`."""
         return math.ceil(round(self.train.batch_size * self.train.oversample, 6))
 
+    def evaluates_after(self, step: int) -> bool:
+        """With held-out data: at each `eval.every_steps`, and after the last step."""
+        return bool(self.eval.path) and (
+            step % self.eval.every_steps == 0 or step == self.train.steps
+        )
+
     @property
     def eval_generation(self) -> Generation:
         """How an evaluation samples: always whole answers, and only one if it is greedy."""

@@ -204,8 +204,5 @@ class Master:
 
     def _evaluates_after(self, step: int) -> bool:
         config = self._run.config
-        due = step % config.eval.every_steps == 0 or step in (
-            start_step(config),
-            config.train.steps,
-        )
+        due = config.evaluates_after(step) or step == start_step(config)
         return due and self._run.inputs.eval_data is not None

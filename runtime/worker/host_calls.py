@@ -94,12 +94,13 @@ class HostCalls:
         [key] = loader.call.writes
         call, main = loader.call, loader.call.response == RESPONSE
         reward = np.full(len(loader.sample_ids), 0 if call.reads else np.nan, np.float32)
+        of_models = {}
         for part in call.reads:
             scores = np.concatenate(list(samples.columns[part].values()))
             name, weight = self.reward_models.get(part, (None, 1.0))
             reward += weight * scores if weight else 0
             if name and main:
-                reply.means[f"reward/{name}"] = _finite_mean(scores)
+                of_models[name], reply.means[f"reward/{name}"] = scores, _finite_mean(scores)
         reward[~np.isfinite(reward)] = np.nan
         if call.reads:
             reply.means["reward" if main else key] = _finite_mean(reward)
@@ -108,17 +109,19 @@ class HostCalls:
         if main and not call.only_watches:
             reply.means["no_spread_share"] = _zero_std_groups(reward, call.samples_per_row)
         if main:
-            self._log(loader, samples, reward, reply)
+            self._log(loader, samples, reward, of_models, reply)
         return {key: dict(enumerate(reward[:, None]))}
 
-    def _log(self, loader: BatchLoader, samples: Samples, reward: np.ndarray, reply: Reply) -> None:
+    def _log(
+        self,
+        loader: BatchLoader,
+        samples: Samples,
+        reward: np.ndarray,
+        of_models: dict[str, np.ndarray],
+        reply: Reply,
+    ) -> None:
         request, rows = loader.request, loader.data_rows()
         found = self.function_results.pop(request.step, FunctionResults())
-        of_models = {
-            name: np.concatenate(list(samples.columns[part].values()))
-            for part, (name, _) in self.reward_models.items()
-            if part in loader.call.reads
-        }
         scores = of_models | found.scores
         parts = _responses(samples), reward, scores, found.extras
         if not request.evaluating:

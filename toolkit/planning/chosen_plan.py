@@ -127,7 +127,7 @@ class ChosenPlan:
         between = (done + self.steps - 1) // every - done // every
         return (between + 1 if self.steps else 0) + (not self.resumed_step)
 
-    @property
+    @cached_property
     def disk(self) -> DiskUse:
         return DiskUse.of(self.problem.config, self.problem.graph, self.problem.specs, self.plan)
 

@@ -15,7 +15,7 @@ def complete_rows(run: Run, config: Config) -> dict[int, Row]:
     while evaluations != before:  # The two files must be seen as of one moment.
         trained = _by_step(run.metrics)
         before, evaluations = evaluations, _by_step(run.evaluations, "eval/")
-    if trained and (last := max(trained)) not in evaluations and _evaluates_after(config, last):
+    if trained and (last := max(trained)) not in evaluations and config.evaluates_after(last):
         del trained[last]
     steps = sorted(trained.keys() | evaluations.keys())
     return {step: trained.get(step, {}) | evaluations.get(step, {}) for step in steps}
@@ -37,8 +37,3 @@ def _numbers(line: Line, prefix: str) -> Row:
         for name, value in line.items()
         if isinstance(value, int | float) and name not in ("step", "format")
     }
-
-
-def _evaluates_after(config: Config, step: int) -> bool:
-    due = step % config.eval.every_steps == 0 or step == config.train.steps
-    return due and bool(config.eval.path)
