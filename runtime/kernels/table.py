@@ -9,8 +9,18 @@ from typing import Any
 
 import torch
 
+from runtime.kernels.dispatch import TokenDispatch
+from runtime.kernels.grouped_matmul import GroupedMatmul
 from runtime.kernels.matmul import Matmul
-from search.plan.kernels import CUBLAS, FLASH_2, FLASH_3, TORCH_FLASH, TWIN, TWINS
+from search.plan.kernels import (
+    CUBLAS,
+    EXPERT_OPERATIONS,
+    FLASH_2,
+    FLASH_3,
+    TORCH_FLASH,
+    TWIN,
+    TWINS,
+)
 
 # Implementations that are not the function OPERATION in OPERATION_IMPLEMENTATION.py.
 _ELSEWHERE = {
@@ -38,10 +48,14 @@ class Kernels:
     logprobs: Callable[..., Any]
     sample: Callable[..., Any]
     matmul: Matmul
+    route: Callable[..., Any]
+    dispatch: Callable[..., TokenDispatch]
+    grouped_matmul: GroupedMatmul
 
     @staticmethod
     def of(names: Mapping[str, str] = TWINS, *, compiled: bool = False) -> "Kernels":
         """Loads them by name. `compiled` applies torch.compile to the pointwise twins."""
+        names = {**dict.fromkeys(EXPERT_OPERATIONS, TWIN), **names}
         found = {operation: load(operation, name) for operation, name in names.items()}
         for operation in _POINTWISE:
             if compiled and names[operation] == TWIN:

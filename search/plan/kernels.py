@@ -13,6 +13,8 @@ OPTIONAL = (FLASH_3, FLASH_2)
 
 TRITON_OPERATIONS = ("norm", "rope", "swiglu", "paged_attention", "logprobs", "sample")
 OPERATIONS = (*TRITON_OPERATIONS, "attention", "matmul")
+# Only a job whose models have experts checks and records these.
+EXPERT_OPERATIONS = ("route", "dispatch", "grouped_matmul")
 TWINS = dict.fromkeys(OPERATIONS, TWIN)
 
 
