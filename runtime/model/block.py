@@ -1,11 +1,17 @@
 """One tp rank's part of a decoder layer."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from runtime.distributed.mesh import Mesh
 from runtime.model.parameters import Parameters
-from runtime.model.sublayers import RUNS, Context, ParallelAttention, ParallelSublayer
+from runtime.model.sublayers import Context, ParallelAttention, ParallelSublayer, ParallelSwiGLU
+from search.plan.model.sublayers import Attention, Sublayer, SwiGLU
+
+# The class that runs each kind of sublayer.
+RUNS: dict[type[Sublayer], Any] = {Attention: ParallelAttention, SwiGLU: ParallelSwiGLU}
 
 
 class Block:
@@ -15,7 +21,7 @@ class Block:
             RUNS[type(each)](each, layer, parameters, mesh)
             for each in parameters.spec.layers[layer]
         ]
-        self.linears = [linear for each in self._sublayers for linear in (each.column, each.row)]
+        self.linears = [linear for each in self._sublayers for linear in each.linears]
 
     def __call__(self, x: Tensor, context: Context) -> Tensor:
         """From [tokens, hidden] to the same."""
@@ -23,33 +29,24 @@ class Block:
         return residual + branch
 
     def unsummed(
-        self, x: Tensor, residual: Tensor | None, context: Context
+        self, x: Tensor, residual: Tensor | None, context: Context, *, graph_only: bool = False
     ) -> tuple[Tensor, Tensor]:
         """Takes and gives the hidden state as two terms, which the next norm's kernel adds."""
-        activated, residual = self._until_last_matmul(x, residual, context)
-        return self.linears[-1](activated), residual
+        for sublayer in self._sublayers:
+            x, residual = sublayer.norm(x, residual)
+            last = sublayer is self._sublayers[-1]
+            for step in sublayer.steps(context, graph_only=graph_only and last):
+                x = step(x)
+        assert residual is not None
+        return x, residual
 
     def recompute_backward(self, x: Tensor, context: Context, gradient: Tensor) -> None:
         """A backward pass from the input alone. It needs no output, so skips the last matmul."""
-        activated, residual = self._until_last_matmul(x, None, context)
-        branch = self.linears[-1].graph_only(activated)
-        del activated
-        torch.autograd.backward((branch, residual), (gradient, gradient))
+        terms = self.unsummed(x, None, context, graph_only=True)
+        torch.autograd.backward(terms, (gradient, gradient))
 
     def fill_cache(self, x: Tensor, context: Context) -> None:
         """Runs only as far as the write of keys and values to the KV cache."""
         attention = self._sublayers[0]
         assert isinstance(attention, ParallelAttention)
         attention.heads(attention.column(attention.norm(x, None)[0]), context)
-
-    def _until_last_matmul(
-        self, x: Tensor, residual: Tensor | None, context: Context
-    ) -> tuple[Tensor, Tensor]:
-        for sublayer in self._sublayers:
-            x, residual = sublayer.norm(x, residual)
-            x = sublayer.column(x)
-            x = sublayer.activate(x, context)
-            if sublayer is not self._sublayers[-1]:
-                x = sublayer.row(x)
-        assert residual is not None
-        return x, residual

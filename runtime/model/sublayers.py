@@ -1,8 +1,9 @@
-"""One tp rank's part of each kind of sublayer that a `ModelSpec` can declare."""
+"""One tp rank's part of a sublayer, and the two dense kinds: attention and SwiGLU."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -12,7 +13,9 @@ from runtime.kernels.rope import CacheWrite, QKNorm
 from runtime.model.linear import Linear
 from runtime.model.parameters import Parameters
 from runtime.model.rope import Rotations
-from search.plan.model.sublayers import Attention, Sublayer, SwiGLU
+from search.plan.model.sublayers import Attention, Sublayer
+
+Step = Callable[[Tensor], Tensor]
 
 
 class Context(NamedTuple):
@@ -24,37 +27,58 @@ class Context(NamedTuple):
     writes: Callable[[int], CacheWrite] | None = None
     # And from a layer and its new keys and values to those that `attend` gets, after that write.
     reads: Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
+    # A decode step may be captured, so no shape may depend on a value.
+    decoding: bool = False
 
 
 class ParallelSublayer(ABC):
-    """Its branch is `row(activate(column(norm(x))))`, with Megatron's two kinds of linear layer.
+    """A norm, and then a branch from [tokens, hidden] to the same."""
 
-    `Block` takes these steps one by one, so that each frees the input of the one before.
-    """
-
-    # The roles of the column-parallel weight, and of the row-parallel one.
-    ROLES: tuple[str, str]
+    linears: Sequence[Linear] = ()
 
     def __init__(self, spec: Sublayer, layer: int, parameters: Parameters, mesh: Mesh) -> None:
         self.layer, self._eps, self._kernels = layer, spec.norm.eps, mesh.device.kernels
-        self._tensors = tensors = parameters.by_role(spec.params, layer)
-        self.column, self.row = (
-            Linear(
-                tensors[role], tensors.get(f"{role}_bias"), mesh.tp, mesh.device, row_parallel=row
-            )
-            for role, row in zip(self.ROLES, (False, True), strict=True)
-        )
+        self._tensors = parameters.by_role(spec.params, layer)
 
     def norm(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
         """The norm of `x + residual`, and that sum. All are [tokens, hidden]."""
         return self._kernels.norm(x, residual, self._tensors["norm"], self._eps)
 
     @abstractmethod
+    def steps(self, context: Context, *, graph_only: bool = False) -> Sequence[Step]:
+        """The branch. `Block` takes the steps in turn, so each frees the input of the one before.
+
+        With `graph_only` nobody reads the result's values, and only its backward pass matters.
+        """
+
+
+class DenseSublayer(ParallelSublayer):
+    """Its branch is `row(activate(column(x)))`, with Megatron's two kinds of linear layer."""
+
+    # The roles of the column-parallel weight, and of the row-parallel one.
+    ROLES: tuple[str, str]
+
+    def __init__(self, spec: Sublayer, layer: int, parameters: Parameters, mesh: Mesh) -> None:
+        super().__init__(spec, layer, parameters, mesh)
+        tensors = self._tensors
+        self.column, self.row = (
+            Linear(
+                tensors[role], tensors.get(f"{role}_bias"), mesh.tp, mesh.device, row_parallel=row
+            )
+            for role, row in zip(self.ROLES, (False, True), strict=True)
+        )
+        self.linears = self.column, self.row
+
+    def steps(self, context: Context, *, graph_only: bool = False) -> Sequence[Step]:
+        row = self.row.graph_only if graph_only else self.row
+        return self.column, partial(self.activate, context=context), row
+
+    @abstractmethod
     def activate(self, x: Tensor, context: Context) -> Tensor:
         """From the output of `column` to the input of `row`."""
 
 
-class ParallelAttention(ParallelSublayer):
+class ParallelAttention(DenseSublayer):
     ROLES = "qkv", "out"
 
     def __init__(self, spec: Attention, layer: int, parameters: Parameters, mesh: Mesh) -> None:
@@ -78,12 +102,8 @@ class ParallelAttention(ParallelSublayer):
         return self._kernels.rope(qkv, self._kv_heads, cos, sin, self._qk_norm, write)
 
 
-class ParallelSwiGLU(ParallelSublayer):
+class ParallelSwiGLU(DenseSublayer):
     ROLES = "gate_up", "down"
 
     def activate(self, x: Tensor, context: Context) -> Tensor:
         return self._kernels.swiglu(x)
-
-
-# The class that runs each kind of sublayer.
-RUNS: dict[type[Sublayer], Any] = {Attention: ParallelAttention, SwiGLU: ParallelSwiGLU}
