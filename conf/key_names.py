@@ -17,6 +17,13 @@ _FOREIGN_NAMES = {
     "cluster.devices_per_node": "n_gpus_per_node nproc_per_node gpus_per_node num_processes",
     "models.actor.path": "model model.path model_name model_name_or_path sft_model_path "
     "model.partial_pretrain",
+    "models.actor.lora_rank": "lora_r lora_rank lora.rank use_peft peft_config",
+    "models.actor.lora_alpha": "lora_alpha lora.alpha",
+    "models.actor.lora_targets": "target_modules lora_target_modules exclude_modules",
+    "models.actor.lora_path": "lora_adapter_path adapter_path",
+    "models.critic.lora_rank": "critic.model.lora_rank",
+    "models.critic.lora_alpha": "critic.model.lora_alpha",
+    "models.critic.lora_targets": "critic.model.target_modules",
     "models.ref.path": "ref_model ref.model.path",
     "models.critic.path": "value_model critic.model.path",
     "models.critic.lr": "critic.optim.lr",
@@ -117,7 +124,10 @@ _ADVICE = {
     "--resume RUN_DIR goes on with a run, and from_checkpoint starts a new one from it.": (
         "resume_from_checkpoint resume_mode resume_from_path"
     ),
-    "All weights are trained; there is no LoRA.": "use_peft peft_config lora_r lora_rank",
+    "LoRA is plain: no dropout, DoRA or quantized base. Only a score head trains beside it.": (
+        "lora_dropout use_dora load_in_4bit load_in_8bit modules_to_save lora_modules_to_save"
+    ),
+    "For rsLoRA, multiply models.actor.lora_alpha by the square root of the rank.": "use_rslora",
     "Only answers are learned in any case.": "assistant_only_loss completion_only_loss",
     "Sequences are always packed, with no padding.": "use_remove_padding",
     "A run with eval.path always evaluates before training.": "val_before_train eval_on_start",
@@ -180,5 +190,6 @@ def foreign_hint(name: str) -> str:
     endings = (".".join(parts[start:]) for start in range(len(parts)))
     found = next((HINTS[each] for each in endings if each in HINTS), "")
     # A typo in one of our own keys, such as models.critc.lr, is not a foreign name.
-    typo = parts[-1] in ("lr", "temperature", "path") and get_close_matches(name, KEYS, cutoff=0.9)
+    ours = ("lr", "temperature", "path", "lora_rank", "lora_alpha")
+    typo = parts[-1] in ours and get_close_matches(name, KEYS, cutoff=0.9)
     return f" {found}" if found and not typo else ""

@@ -13,11 +13,20 @@ ROLES = {"actor": "lm", "ref": "lm", "critic": "value", "reward": "reward"}
 @dataclass(frozen=True, kw_only=True)
 class Model:
     path: str | None = key(None, Tag.HISTORY)
-    """A folder, a hub name, or the name of a built-in shape."""
+    """A folder, a hub name, or the name of a built-in shape. It may be a PEFT adapter's."""
     random_weights: bool = key(False, Tag.FREE)
     """Read only the shape, and initialize the weights at random: for benchmarks."""
     lr: float | None = key(None, Tag.SHARED, min=0)
     """Its learning rate, if it is trained. Unset: `train.lr`."""
+    lora_rank: int = key(0, Tag.FIXED | Tag.HISTORY, min=0)
+    """Train a LoRA adapter of this rank on frozen weights; 0 trains all weights."""
+    lora_alpha: float | None = key(None, Tag.FIXED, above=0)
+    """The adapter's output is scaled by `lora_alpha / lora_rank`. Unset: 32."""
+    lora_targets: Any = key(None, Tag.FIXED | Tag.HISTORY)
+    """The layers that get an adapter, as PEFT's `target_modules`: names, as in `[q_proj,v_proj]`,
+    or a regex. Unset: `all-linear`."""
+    lora_path: str | None = key(None, Tag.FREE)
+    """A PEFT adapter to start from, on the base in `path`. It sets the three keys above."""
     head: str | None = key(None, Tag.FIXED, choices=("lm", "value", "reward"))
     """For a role of your own: it gives log-probs, a value a token, or a score. Unset: `lm`."""
     reward_weight: float | None = key(None, Tag.REPLAN)
