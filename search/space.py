@@ -41,7 +41,7 @@ def layouts_of(problem: Problem, size: int, *specs: ModelSpec) -> Iterator[Layou
 
 
 def moved(layout: Layout, first_device: int) -> Layout:
-    return Layout(first_device=first_device, dp=layout.dp, tp=layout.tp, pp=layout.pp)
+    return Layout(first_device=first_device, dp=layout.dp, tp=layout.tp, pp=layout.pp, ep=layout.ep)
 
 
 class Space:

@@ -6,40 +6,39 @@ from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
-from runtime.model.weights import Arrangement
+from runtime.model.arrangement import Arrangement
 from search.plan.model.spec import ModelSpec
 from search.plan.placement import Layout
 from search.plan.shards import Slice, shard_on
 
 
 class _Holder(NamedTuple):
-    """The first dp group that holds a slice. Later ones do not save it."""
+    """The first group of replicas that holds a slice. Later ones do not save it."""
 
-    dp_group: range
+    replicas: range
     # Of the slice within its bucket.
     offset: int
-    # The elements of that bucket that each dp rank saves.
+    # The elements of that bucket that each replica saves.
     each: int
 
 
 def writers(spec: ModelSpec, layout: Layout, name: str, start: int, stop: int) -> Iterator[int]:
-    for piece, (dp_group, offset, each) in _holders(spec, layout).get(name, {}).items():
+    for piece, (replicas, offset, each) in _holders(spec, layout).get(name, {}).items():
         low, high = max(start, piece.start), min(stop, piece.stop)
         if low < high:
             shift = offset - piece.start
-            yield from dp_group[(low + shift) // each : (high - 1 + shift) // each + 1]
+            yield from replicas[(low + shift) // each : (high - 1 + shift) // each + 1]
 
 
 @lru_cache(maxsize=8)
 def _holders(spec: ModelSpec, layout: Layout) -> dict[str, dict[Slice, _Holder]]:
     holders: dict[str, dict[Slice, _Holder]] = defaultdict(dict)
-    for pp_rank, tp_rank in product(range(layout.pp), range(layout.tp)):
-        device = layout.device(pp_rank=pp_rank, tp_rank=tp_rank)
-        arrangement = Arrangement(shard_on(spec, layout, device), layout.dp)
-        dp_group = layout.group(device, "dp")
-        for key, bucket in arrangement.buckets.items():
-            each = (bucket.stop - bucket.start) // layout.dp
-            for piece in arrangement.members[key]:
-                offset = arrangement.offsets[piece.name] - bucket.start
-                holders[piece.name].setdefault(piece, _Holder(dp_group, offset, each))
+    for pp_rank, tp_rank, ep_rank in product(*map(range, (layout.pp, layout.tp, layout.ep))):
+        device = layout.device(dp_rank=ep_rank, pp_rank=pp_rank, tp_rank=tp_rank)
+        arrangement = Arrangement(shard_on(spec, layout, device), layout.dp, layout.ep)
+        for bucket in arrangement.trained:
+            replicas = layout.group(device, bucket.over)
+            for piece in bucket.members:
+                offset = arrangement.offsets[piece.name] - bucket.whole.start
+                holders[piece.name].setdefault(piece, _Holder(replicas, offset, bucket.each))
     return holders

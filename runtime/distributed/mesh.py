@@ -2,7 +2,7 @@
 
 from runtime.distributed.group import Group
 from runtime.distributed.network import Network
-from search.plan.placement import Layout
+from search.plan.placement import Axis, Layout
 
 
 class Mesh:
@@ -12,7 +12,8 @@ class Mesh:
         self.network, self.layout, self.device = network, layout, network.device
         self.dp_rank, self.pp_rank, self.tp_rank = layout.coordinate(network.rank)
         self.shard_id = layout.shard_id(network.rank)
-        self.tp = network.group(layout.group(network.rank, "tp"))
+        self.ep_rank = self.shard_id.ep_rank
+        self.tp = self.group("tp")
         self.pipeline = layout.group(network.rank, "pp")
         self.first, self.last = self.pp_rank == 0, self.pp_rank == layout.pp - 1
         # The pipeline is a ring: generation passes tokens from the last stage to the first.
@@ -21,9 +22,20 @@ class Mesh:
         # True on one rank of each replica.
         self.keeps_results = self.last and self.tp_rank == 0
 
+    def group(self, axis: Axis) -> Group:
+        return self.network.group(self.layout.group(self.network.rank, axis))
+
     @property
     def dp(self) -> Group:
-        return self.network.group(self.layout.group(self.network.rank, "dp"))
+        return self.group("dp")
+
+    @property
+    def ep(self) -> Group:
+        return self.group("ep")
+
+    @property
+    def edp(self) -> Group:
+        return self.group("edp")
 
     @property
     def everyone(self) -> Group:

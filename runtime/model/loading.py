@@ -12,9 +12,9 @@ from torch import Tensor
 
 from runtime.devices.device import host_empty
 from runtime.distributed.group import Group
+from runtime.model.arrangement import Arrangement
 from runtime.model.pretrained import Pretrained
 from runtime.model.tensor_reader import StoredTensor
-from runtime.model.weights import Arrangement
 from search.plan.shards import Slice
 
 CHUNK_BYTES = 32 << 20
@@ -60,21 +60,26 @@ def fill(
     source: Source | Pretrained,
     dp: Group = _ALONE,
     *,
+    edp: Group | None = None,
     exact: Tensor | None = None,
     masters: Mapping[str, Target] | None = None,
 ) -> None:
     """Loads a shard into `flat`. All ranks of `dp` call this, and share the reading.
 
+    With ep, the ranks of `edp` share that of the experts.
     The same read fills `exact`, an fp32 twin of `flat`, and this replica's `masters`, by name.
     """
     flats = [flat] if exact is None else [flat, exact]
     for each in flats:
         for gap in arrangement.padding():
             each[gap] = 0
+    groups = {"dp": dp, "edp": edp or dp}
     if isinstance(source, Pretrained):
-        _load_by_chunk(flats, masters or {}, arrangement, source, dp)
+        for axis, replicas in groups.items():
+            pieces = [p for p in arrangement.slices.values() if p.size and p.param.replicas == axis]
+            _load_by_chunk(flats, masters or {}, arrangement, pieces, source, replicas)
     else:
-        _load_by_overlap(flats, masters or {}, arrangement, source, dp)
+        _load_by_overlap(flats, masters or {}, arrangement, source, groups)
 
 
 def read_interval(source: Source, piece: Slice, start: int, targets: Sequence[Tensor]) -> None:
@@ -92,22 +97,24 @@ def _load_by_overlap(
     masters: Mapping[str, Target],
     arrangement: Arrangement,
     source: Source,
-    dp: Group,
+    groups: Mapping[str, Group],
 ) -> None:
     """Each replica reads its own part of every bucket, as ZeRO deals them, and all-gathers."""
+    dp = groups["dp"]
     for replica in range(arrangement.dp) if dp.size == 1 else [dp.index]:
-        for piece, start, whole, _ in arrangement.overlaps(replica):
+        for piece, start, whole, _ in arrangement.overlaps(replica, arrangement.buckets):
             own = [masters[piece.name][1]] if piece.name in masters else []
             read_interval(source, piece, start, [*(flat[whole] for flat in flats), *own])
     for flat in flats:
-        for bucket in arrangement.buckets.values():
-            dp.start_all_gather(flat[bucket])()
+        for bucket in arrangement.buckets:
+            groups[bucket.over].start_all_gather(flat[bucket.whole])()
 
 
 def _load_by_chunk(
     flats: Sequence[Tensor],
     masters: Mapping[str, Target],
     arrangement: Arrangement,
+    pieces: list[Slice],
     source: Pretrained,
     dp: Group,
 ) -> None:
@@ -123,7 +130,7 @@ def _load_by_chunk(
         return [*whole, masters[name]] if name in masters else whole
 
     chunks: list[Chunk] = []
-    place, pieces = flats[0].device, [piece for piece in arrangement.slices.values() if piece.size]
+    place = flats[0].device
     # What all tp ranks read comes first, so that they deal it to the same replica, and share it
     # through their node's page cache.
     pieces.sort(key=lambda p: (not p.transposed, not p.replicated, p.layer is None))

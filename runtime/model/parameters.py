@@ -20,7 +20,7 @@ class Parameters:
         names = [p.name if layer is None else layer_param_name(layer, p) for p in params]
         arrangement = self._weights.arrangement
         parameter = arrangement.view(self._weights.flat, *names)
-        if self._gradients is not None:
+        if self._gradients is not None and params[0].trainable:
             parameter = parameter.detach().requires_grad_()
             parameter.grad_dtype = torch.float32
             parameter.grad = arrangement.view(self._gradients, *names)

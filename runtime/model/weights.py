@@ -1,84 +1,15 @@
 """One device's shard of a model, in one flat buffer."""
 
-from collections import defaultdict
-from collections.abc import Hashable, Iterator
-from functools import lru_cache
-from typing import NamedTuple
+from collections.abc import Hashable
 
 import torch
 from torch import Tensor
 
 from runtime.devices.device import Device
+from runtime.model.arrangement import arrange
 from search.plan.model.spec import ModelSpec
-from search.plan.placement import Layout, ShardId
-from search.plan.shards import Slice, shard
-from search.plan.sizes import BUCKET_ALIGNMENT
-
-# A bucket is a layer's number, the embedding's or the head's name, or this.
-REPLICATED = "replicated"
-BucketKey = int | str
-
-
-class Overlap(NamedTuple):
-    """The part of a slice that one dp replica updates and saves, as in ZeRO-1."""
-
-    piece: Slice
-    # Within the flattened parameter.
-    start: int
-    # Within the flat buffer, and within a buffer of just this replica's parts of the buckets.
-    whole: slice
-    own: slice
-
-
-class Arrangement:
-    """Where each slice lies. The buffer is a row of buckets, which dp divides evenly."""
-
-    def __init__(self, slices: tuple[Slice, ...], dp: int) -> None:
-        self.dp = dp
-        self.slices = {piece.name: piece for piece in slices}
-        self.members: dict[BucketKey, list[Slice]] = defaultdict(list)
-        for piece in slices:
-            key = piece.name if piece.layer is None else piece.layer
-            if piece.size:
-                self.members[REPLICATED if piece.replicated else key].append(piece)
-        self.offsets = dict.fromkeys(self.slices, 0)
-        self.buckets: dict[BucketKey, slice] = {}
-        self.size = 0
-        for key, members in self.members.items():
-            start = self.size
-            for piece in members:
-                self.offsets[piece.name] = self.size
-                self.size += piece.size
-            self.size += -self.size % (dp * BUCKET_ALIGNMENT)
-            self.buckets[key] = slice(start, self.size)
-
-    def view(self, flat: Tensor, *names: str) -> Tensor:
-        """This rank's slice, in transformers' orientation. Neighbours give one fused tensor."""
-        first, rows = self.slices[names[0]], sum(len(self.slices[name].rows) for name in names)
-        tensor = flat.narrow(0, self.offsets[first.name], rows * first.width)
-        tensor = tensor.view(rows, *first.shape[1:])
-        return tensor.t() if first.transposed else tensor
-
-    def interval(self, flat: Tensor, name: str, start: int, stop: int) -> Tensor:
-        """A 1-D view. `start` and `stop` count elements of the whole parameter, not of a shard."""
-        return flat.narrow(0, self.offsets[name] + start - self.slices[name].start, stop - start)
-
-    def padding(self) -> Iterator[slice]:
-        for key, bucket in self.buckets.items():
-            last = self.members[key][-1]
-            yield slice(self.offsets[last.name] + last.size, bucket.stop)
-
-    def overlaps(self, replica: int) -> Iterator[Overlap]:
-        for key, bucket in self.buckets.items():
-            each = (bucket.stop - bucket.start) // self.dp
-            begin = bucket.start + replica * each
-            shift = bucket.start // self.dp - begin
-            for piece in self.members[key]:
-                offset = self.offsets[piece.name]
-                low, high = max(begin, offset), min(begin + each, offset + piece.size)
-                if low < high:
-                    start = piece.start + low - offset
-                    yield Overlap(piece, start, slice(low, high), slice(low + shift, high + shift))
+from search.plan.placement import Layout
+from search.plan.shards import shard
 
 
 class Buffer:
@@ -141,8 +72,3 @@ class Weights:
         earlier = {own._replace(tp_rank=max(own.tp_rank - 1, 0)), own._replace(pp_rank=0)} - {own}
         held = {piece for each in earlier for piece in shard(self.spec, each)}
         return {piece.name for piece in shard(self.spec, own) if piece not in held}
-
-
-@lru_cache(maxsize=64)
-def arrange(spec: ModelSpec, shard_id: ShardId, dp: int) -> Arrangement:
-    return Arrangement(shard(spec, shard_id), dp)

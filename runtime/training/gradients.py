@@ -7,7 +7,8 @@ from torch import Tensor
 
 from runtime.distributed.group import Wait
 from runtime.distributed.mesh import Mesh
-from runtime.model.weights import REPLICATED, BucketKey, Weights
+from runtime.model.arrangement import REPLICATED, Bucket
+from runtime.model.weights import Weights
 
 _BUCKETS_IN_FLIGHT = 2
 # Longer fp32 sums lose their small terms.
@@ -19,23 +20,24 @@ class Gradients:
 
     Each bucket is reduce-scattered over dp, in fp32, while the backward pass goes on. A dp rank
     then has the summed gradient for its own 1/dp of every bucket, which is what it updates.
+    Experts are reduced over edp: each has already seen the tokens of its whole ep group.
     """
 
     def __init__(self, weights: Weights, mesh: Mesh) -> None:
         self._weights, self._arrangement, self._mesh = weights, weights.arrangement, mesh
-        self.flat = mesh.device.empty(self._arrangement.size, dtype=torch.float32)
-        self._unreduced: deque[BucketKey] = deque()
+        self.flat = mesh.device.empty(self._arrangement.trained_size, dtype=torch.float32)
+        self._unreduced: deque[Bucket] = deque()
         self._waits: deque[Wait] = deque()
 
     def reset(self) -> None:
         self.flat.zero_()
         # In the order in which the backward pass completes them. All layers write to REPLICATED.
-        backwards = reversed(self._arrangement.buckets)
-        self._unreduced = deque(sorted(backwards, key=lambda key: key == REPLICATED))
+        backwards = reversed(self._arrangement.trained)
+        self._unreduced = deque(sorted(backwards, key=lambda bucket: bucket.key == REPLICATED))
 
     def start_reduce(self, layer: int) -> None:
         """Starts to reduce the buckets of this layer and of all above it."""
-        while layer in self._unreduced:
+        while any(bucket.key == layer for bucket in self._unreduced):
             self._reduce(self._unreduced.popleft())
 
     def finish_reduce(self) -> None:
@@ -62,19 +64,19 @@ class Gradients:
             norms += [values[:even].view(-1, _NORM_CHUNK).norm(dim=1), values[even:]]
         return torch.cat(norms).double().square().sum()
 
-    def _reduce(self, key: BucketKey) -> None:
-        self._sum_over_tp(key)
-        bucket = self.flat[self._arrangement.buckets[key]]
-        self._waits.append(self._mesh.dp.start_reduce_scatter(bucket))
+    def _reduce(self, bucket: Bucket) -> None:
+        self._sum_over_tp(bucket)
+        replicas = self._mesh.group(bucket.over)
+        self._waits.append(replicas.start_reduce_scatter(self.flat[bucket.whole]))
         if len(self._waits) >= _BUCKETS_IN_FLIGHT:
             self._waits.popleft()()
 
-    def _sum_over_tp(self, key: BucketKey) -> None:
+    def _sum_over_tp(self, bucket: Bucket) -> None:
         """Sums the gradients that are partial over tp, such as a shared KV head's, in one call.
 
         Ranks that hold the same slice use the same row of the buffer, so no subgroup is needed.
         """
-        partial = {p: p.partial for p in self._arrangement.members[key] if p.partial}
+        partial = {p: p.partial for p in bucket.members if p.partial}
         if not partial:
             return
         views = [self._arrangement.interval(self.flat, p.name, p.start, p.stop) for p in partial]
@@ -89,9 +91,10 @@ class Gradients:
     def _sum_tied_embedding(self) -> None:
         """The first and the last stage each hold a copy of a tied embedding."""
         mesh, spec = self._mesh, self._weights.spec
-        bucket = self._arrangement.buckets.get(spec.embedding.table.name)
+        name = spec.embedding.table.name
+        bucket = next((each for each in self._arrangement.trained if each.key == name), None)
         if bucket and spec.tied and mesh.layout.pp > 1:
-            own = mesh.dp.own(self.flat[bucket])
+            own = mesh.dp.own(self.flat[bucket.whole])
             theirs, peer = torch.empty_like(own), mesh.previous if mesh.first else mesh.next
             mesh.network.exchange([(own, peer)], [(theirs, peer)])
             own += theirs

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from conf.sections import Train
 from runtime.distributed.mesh import Mesh
-from runtime.model.weights import BucketKey, Buffer, Weights
+from runtime.model.arrangement import Bucket
+from runtime.model.weights import Buffer, Weights
 from search.plan.shards import Slice
 
 WEIGHT, MOMENTS = "weight", ("exp_avg", "exp_avg_sq")
@@ -35,7 +36,7 @@ class Optimizer:
     def __init__(self, weights: Weights, mesh: Mesh, settings: Train) -> None:
         self._weights, self._mesh, self._settings = weights, mesh, settings
         self.has_masters = mesh.device.dtype != torch.float32
-        size = weights.arrangement.size // mesh.layout.dp
+        size = weights.arrangement.optimizer_size
         self.state = Buffer(mesh.device, len(MOMENTS) + self.has_masters, size, dtype=torch.float32)
         self.state.tensor.zero_()
         self.updates = 0
@@ -52,18 +53,18 @@ class Optimizer:
     def update(self, gradients: Tensor, scale: float, lr: float) -> None:
         """Applies `gradients * scale`, the reduced flat buffer. All-gathers overlap the updates."""
         self.updates += 1
-        dp, flat, settings = self._mesh.dp, self._weights.flat, self._settings
+        flat, settings = self._weights.flat, self._settings
         step, divisor = (gradients.new_full((), value) for value in (self.updates, 1 / scale))
         waits = []
-        for key, bucket in self._weights.arrangement.buckets.items():
-            state = self.state.tensor[:, bucket.start // dp.size : bucket.stop // dp.size]
-            weights = dp.own(flat[bucket])
+        for bucket in self._weights.arrangement.trained:
+            replicas, state = self._mesh.group(bucket.over), self.state.tensor[:, bucket.own]
+            weights = replicas.own(flat[bucket.whole])
             values = state[2] if self.has_masters else weights
-            for part, decay in self._by_decay(key, len(values)):
+            for part, decay in self._by_decay(bucket):
                 # The kernel of torch.optim.AdamW(fused=True), which takes seconds to import.
                 torch._fused_adamw_(
                     [values[part]],
-                    [dp.own(gradients[bucket])[part]],
+                    [replicas.own(gradients[bucket.whole])[part]],
                     [state[0, part]],
                     [state[1, part]],
                     [],
@@ -79,16 +80,16 @@ class Optimizer:
                 )
             if self.has_masters:
                 weights.copy_(state[2])
-            waits.append(dp.start_all_gather(flat[bucket]))
+            waits.append(replicas.start_all_gather(flat[bucket.whole]))
         for wait in waits:
             wait()
 
-    def _by_decay(self, key: BucketKey, size: int) -> list[tuple[slice, float]]:
-        """This rank's `size` elements of a bucket, cut wherever the weight decay changes."""
+    def _by_decay(self, bucket: Bucket) -> list[tuple[slice, float]]:
+        """This rank's part of a bucket, cut wherever the weight decay changes."""
         decay, arrangement = self._settings.weight_decay, self._weights.arrangement
-        first = arrangement.buckets[key].start + self._mesh.dp_rank * size
+        first, size = arrangement.part_start(bucket, self._mesh.dp_rank), bucket.each
         starts, decays = [], []
-        for each, run in groupby(arrangement.members[key], lambda piece: decay * piece.param.decay):
+        for each, run in groupby(bucket.members, lambda piece: decay * piece.param.decay):
             starts.append(min(max(arrangement.offsets[next(run).name] - first, 0), size))
             decays.append(each)
         parts = zip(pairwise([*starts, size]), decays, strict=True)

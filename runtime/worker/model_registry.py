@@ -219,7 +219,15 @@ class ModelRegistry:
             exact = self._masters[model].tensor
         else:
             self._masters[model] = weights.buffer
-        fill(weights.flat, weights.arrangement, source, mesh.dp, exact=exact, masters=masters)
+        fill(
+            weights.flat,
+            weights.arrangement,
+            source,
+            mesh.dp,
+            edp=mesh.edp,
+            exact=exact,
+            masters=masters,
+        )
         slices = weights.arrangement.slices
         held = {name: weights.interval(name, s.start, s.stop) for name, s in slices.items()}
         if name := _first_not_finite(held):

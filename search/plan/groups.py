@@ -18,15 +18,15 @@ def call_groups(graph: Graph, plan: Plan) -> set[range]:
 
 
 def loading_groups(graph: Graph, plan: Plan) -> set[range]:
-    """Each model's dp groups at its home. Their ranks share the reading of its weights."""
-    return {group for home in homes(graph, plan).values() for group in home.groups("dp")}
+    """Each model's replica groups at its home. Their ranks share the reading of its weights."""
+    return {group for home in homes(graph, plan).values() for group in home.replica_groups()}
 
 
 def large_collectives(graph: Graph, plan: Plan) -> set[tuple[range, Collective]]:
     """What each group runs on more than a few numbers."""
     layouts = {name: placement.layout for name, placement in plan.calls.items()}
     tp = {group for layout in layouts.values() for group in layout.groups("tp")}
-    trained = {group for name in graph.trained.values() for group in layouts[name].groups("dp")}
+    trained = {each for name in graph.trained.values() for each in layouts[name].replica_groups()}
     loading = loading_groups(graph, plan)
     users = {
         Collective.ALL_REDUCE: tp,

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from enum import StrEnum, auto
 from typing import Literal, NamedTuple
 
-Axis = Literal["tp", "dp", "pp"]
+# ep and edp factor dp: ep neighbouring replicas share the experts, and edp such groups repeat them.
+Axis = Literal["tp", "dp", "pp", "ep", "edp"]
 # Innermost first, as in Megatron: neighbouring devices share a tp group.
 AXES: tuple[Axis, ...] = ("tp", "dp", "pp")
 # More tokens than any micro-batch has.
@@ -36,6 +37,8 @@ class ShardId(NamedTuple):
     tp_rank: int = 0
     pp: int = 1
     pp_rank: int = 0
+    ep: int = 1
+    ep_rank: int = 0
 
     def along(self, axis: Axis) -> tuple[int, int]:
         """The degree of an axis, and the rank along it."""
@@ -50,6 +53,8 @@ class Layout:
     dp: int = 1
     tp: int = 1
     pp: int = 1
+    # Expert parallelism. It divides dp, and adds no devices.
+    ep: int = 1
 
     @property
     def size(self) -> int:
@@ -60,10 +65,12 @@ class Layout:
         return range(self.first_device, self.first_device + self.size)
 
     def degree(self, axis: Axis) -> int:
-        return getattr(self, axis)
+        return self.dp // self.ep if axis == "edp" else getattr(self, axis)
 
     def stride(self, axis: Axis) -> int:
         """The distance between two devices that are neighbours along an axis."""
+        if axis not in AXES:
+            return self.tp * (self.ep if axis == "edp" else 1)
         stride = 1
         for inner in AXES[: AXES.index(axis)]:
             stride *= self.degree(inner)
@@ -78,20 +85,21 @@ class Layout:
         return Coordinate(dp_rank, pp_rank, tp_rank)
 
     def shard_id(self, device: int) -> ShardId:
-        _, pp_rank, tp_rank = self.coordinate(device)
-        return ShardId(self.tp, tp_rank, self.pp, pp_rank)
+        dp_rank, pp_rank, tp_rank = self.coordinate(device)
+        return ShardId(self.tp, tp_rank, self.pp, pp_rank, self.ep, dp_rank % self.ep)
 
     def replica(self, dp_rank: int) -> list[int]:
-        """The devices of one dp replica, which together hold the model once."""
+        """The devices of one dp replica. They hold the model once, but 1/ep of its experts."""
         stages = self.group(self.device(dp_rank=dp_rank), "pp")
         return [device for first in stages for device in self.group(first, "tp")]
 
     def group(self, device: int, *axes: Axis) -> range:
         """The devices that differ from `device` only along `axes`, which must adjoin in `AXES`."""
-        inner = min(axes, key=AXES.index)
-        if set(axes) != set(AXES[AXES.index(inner) :][: len(axes)]):
-            raise ValueError(f"The axes {axes} do not adjoin in {AXES}.")
-        outer = AXES[AXES.index(inner) + len(axes) - 1]
+        inner = outer = axes[0]
+        if len(axes) > 1:
+            inner, outer = min(axes, key=AXES.index), max(axes, key=AXES.index)
+            if AXES.index(outer) - AXES.index(inner) >= len(axes):
+                raise ValueError(f"The axes {axes} do not adjoin in {AXES}.")
         step, span = self.stride(inner), self.stride(outer) * self.degree(outer)
         start = device - (device - self.first_device) % span // step * step
         return range(start, start + span, step)
@@ -103,8 +111,12 @@ class Layout:
 
     def collective_groups(self, *, trains: bool) -> set[range]:
         """The groups in which a call runs collectives. Point-to-point traffic needs no group."""
-        groups = self.groups("tp")
-        return groups | self.groups("dp") | self.groups(*AXES) if trains else groups
+        groups = self.groups("tp") | self.groups("ep")
+        return groups | self.replica_groups() | self.groups(*AXES) if trains else groups
+
+    def replica_groups(self) -> set[range]:
+        """The groups whose ranks hold the same weights, or the same experts."""
+        return self.groups("dp") | self.groups("edp")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -125,6 +137,10 @@ class Placement:
     prefetch: int = 0
     # The capacity of one replica's KV cache; None takes all its sequences at once.
     cache_tokens: int | None = None
+    # Between the tp regions, each tp rank has the activations of 1/tp of the tokens.
+    sequence_parallel: bool = False
+    # A train call's optimizer state lives on the host.
+    host_optimizer: bool = False
 
     @property
     def keep_tokens(self) -> int:

@@ -169,6 +169,16 @@ def _check_layout(name: str, layout: Layout, spec: ModelSpec, devices: int) -> N
             f"The plan gives {name} tp={layout.tp}, and its model has {heads} heads. "
             f"Use tp from 1 to {spec.max_tp}."
         )
+    if layout.ep > 1 and not spec.experts:
+        raise InputError(
+            f"The plan gives {name} ep={layout.ep}, and its model has no experts. Use ep=1."
+        )
+    if layout.dp % layout.ep:
+        divisors = ", ".join(str(n) for n in range(1, layout.dp + 1) if layout.dp % n == 0)
+        raise InputError(
+            f"The plan gives {name} ep={layout.ep}, which does not divide its dp={layout.dp}. "
+            f"ep adds no devices: it splits the experts over dp replicas. Use one of {divisors}."
+        )
     if layout.devices.stop > devices:
         raise InputError(
             f"The plan puts {name} on devices {layout.first_device} to {layout.devices.stop - 1}, "

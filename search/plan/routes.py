@@ -92,8 +92,9 @@ def _segments(
 
 def _holders(spec: ModelSpec, layout: Layout) -> Holders:
     holders: Holders = defaultdict(list)
-    for device in layout.replica(0):
-        replicas = layout.group(device, "dp")
+    for device in (each for dp_rank in range(layout.ep) for each in layout.replica(dp_rank)):
+        groups = {axis: layout.group(device, axis) for axis in ("dp", "edp")}
         for piece in shard(spec, layout.shard_id(device)):
-            holders[piece.name].append((piece.start, piece.stop, replicas))
+            if (replicas := groups[piece.param.replicas])[0] == device:
+                holders[piece.name].append((piece.start, piece.stop, replicas))
     return holders

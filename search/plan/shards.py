@@ -79,16 +79,16 @@ def shard(spec: ModelSpec, shard_id: ShardId = _WHOLE) -> tuple[Slice, ...]:
     after = [param for param in spec.head_params if last and param != table]
     layers = (layer_slices(spec, n, shard_id) for n in stage_layers(spec, pp, pp_rank))
     return (
-        *(_slice(param, *shard_id.along("tp")) for param in before),
+        *(_slice(param, shard_id) for param in before),
         *(piece for slices in layers for piece in slices),
-        *(_slice(param, *shard_id.along("tp")) for param in after),
+        *(_slice(param, shard_id) for param in after),
     )
 
 
 def layer_slices(spec: ModelSpec, layer: int, shard_id: ShardId = _WHOLE) -> list[Slice]:
     return [
         Slice(layer_param_name(layer, each.param), each.rows, each.param, each.partial, layer)
-        for each in _unnumbered_slices(spec.layers[layer], *shard_id.along("tp"))
+        for each in _unnumbered_slices(spec.layers[layer], shard_id._replace(pp=1, pp_rank=0))
     ]
 
 
@@ -103,14 +103,15 @@ def shares_memory(home: Layout, copy: Layout, device: int) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _unnumbered_slices(layer: Layer, tp: int, tp_rank: int) -> list[Slice]:
-    return [_slice(param, tp, tp_rank) for param in layer.params]
+def _unnumbered_slices(layer: Layer, shard_id: ShardId) -> list[Slice]:
+    return [_slice(param, shard_id) for param in layer.params]
 
 
-def _slice(param: Param, tp: int, tp_rank: int) -> Slice:
-    rows = param.own_rows(tp=(tp, tp_rank))
+def _slice(param: Param, shard_id: ShardId) -> Slice:
+    tp, ep = shard_id.tp, shard_id.along("ep")
+    rows = param.own_rows(tp=shard_id.along("tp"), ep=ep)
     if "tp" in param.partial_over:
-        different = list(dict.fromkeys(param.own_rows(tp=(tp, rank)) for rank in range(tp)))
+        different = list(dict.fromkeys(param.own_rows(tp=(tp, n), ep=ep) for n in range(tp)))
         if len(different) < tp:
             return Slice(param.name, rows, param, Partial(len(different), different.index(rows)))
     return Slice(param.name, rows, param)

@@ -22,9 +22,9 @@ from runtime.checkpoint import manifest
 from runtime.checkpoint.contents import CheckpointReader
 from runtime.devices.live_tensors import LiveTensors
 from runtime.model import loading
+from runtime.model.arrangement import Arrangement
 from runtime.model.loading import fill
 from runtime.model.pretrained import Pretrained
-from runtime.model.weights import Arrangement
 from search.plan.model.reading import read_spec
 from search.plan.placement import ShardId
 from search.plan.shards import shard

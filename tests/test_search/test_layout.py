@@ -1,5 +1,7 @@
 """The arithmetic on parallel axes."""
 
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -27,6 +29,18 @@ def test_each_replica_holds_every_shard_once(layout):
         devices = layout.replica(dp_rank)
         assert {layout.coordinate(device).dp_rank for device in devices} == {dp_rank}
         assert len(set(map(layout.shard_id, devices))) == len(devices) == layout.tp * layout.pp
+
+
+@given(layouts, degrees)
+def test_an_ep_group_holds_each_expert_once_and_an_edp_group_holds_the_same_ones(layout, ep):
+    layout = replace(layout, dp=layout.dp * ep, ep=ep)
+    for device in layout.devices:
+        own, replicas = layout.shard_id(device), layout.group(device, "dp")
+        sharing = [layout.shard_id(each) for each in layout.group(device, "ep")]
+        assert sharing == [own._replace(ep_rank=rank) for rank in range(ep)]
+        assert device in layout.group(device, "ep")
+        alike = [each for each in replicas if layout.shard_id(each) == own]
+        assert list(layout.group(device, "edp")) == alike
 
 
 def test_axes_that_do_not_adjoin_make_no_group():

@@ -48,12 +48,14 @@ class Param:
     name: str
     # What the runtime asks for. A sublayer's parameters with one role are fused, as q, k and v are.
     role: str
-    # As it is held, with the dimension that is split first: (rows, width) or (rows,).
+    # As it is held, with the dimension that is split first. An expert is one row.
     shape: tuple[int, ...]
-    # It is replicated over the axes that are not named.
+    # Each axis splits what the one before has left. It is replicated over the others.
     split: Mapping[Axis, Split] = field(default_factory=dict, hash=False)
     # Along these axes, ranks that hold the same rows each compute a part of their gradient.
     partial_over: tuple[Axis, ...] = ()
+    # A frozen parameter has no gradient and no optimizer state, and is in no checkpoint.
+    trainable: bool = True
     # Whether weight decay applies.
     decay: bool = False
     # Its values in a model with random weights.
@@ -66,10 +68,15 @@ class Param:
     def stored_shape(self) -> tuple[int, ...]:
         return self.shape[::-1] if self.stored_as.transposed else self.shape
 
+    @property
+    def replicas(self) -> Axis:
+        """The axis along which ranks hold the same rows, and sum their gradients."""
+        return "edp" if "ep" in self.split else "dp"
+
     def own_rows(self, **ranks: tuple[int, int]) -> range:
-        """The rows that a rank holds, from its (degree, rank) along each axis."""
+        """The rows that a rank holds, from its (degree, rank) along each axis that is used."""
         rows = range(self.shape[0])
         for axis, rule in self.split.items():
-            own = rule.own(len(rows), *ranks[axis])
+            own = rule.own(len(rows), *ranks.get(axis, (1, 0)))
             rows = rows[own.start : own.stop]
         return rows

@@ -5,6 +5,7 @@ from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 from search.plan.model.ends import Embedding, Head
+from search.plan.model.experts import Experts
 from search.plan.model.param import Param
 from search.plan.model.sublayers import Attention, Norm, Rope, Sublayer, SwiGLU
 
@@ -24,7 +25,7 @@ class Layer(NamedTuple):
     """A layer's sublayers, in the order that they run. It does not know its number."""
 
     attention: Attention
-    mlp: SwiGLU
+    mlp: SwiGLU | Experts
 
     @property
     def params(self) -> list[Param]:
@@ -87,6 +88,11 @@ class ModelSpec:
     @cached_property
     def max_tp(self) -> int:
         return min(sublayer.max_tp for sublayer in self.sublayers)
+
+    @cached_property
+    def experts(self) -> Experts | None:
+        """Those of the first layer that has any."""
+        return next((each for each in self.sublayers if isinstance(each, Experts)), None)
 
     @property
     def rope(self) -> Rope | None:
