@@ -2,6 +2,7 @@
 
 from runtime.distributed.group import Group
 from runtime.distributed.network import Network
+from runtime.distributed.region import Region
 from search.plan.placement import Axis, Layout
 
 
@@ -14,6 +15,7 @@ class Mesh:
         self.shard_id = layout.shard_id(network.rank)
         self.ep_rank = self.shard_id.ep_rank
         self.tp = self.group("tp")
+        self.region = Region(self.tp)
         self.pipeline = layout.group(network.rank, "pp")
         self.first, self.last = self.pp_rank == 0, self.pp_rank == layout.pp - 1
         # The pipeline is a ring: generation passes tokens from the last stage to the first.
