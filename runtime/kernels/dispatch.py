@@ -1,6 +1,6 @@
 """Sorts token-expert pairs into a group of rows for each expert, and sums the rows by token."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -23,6 +23,10 @@ class TokenDispatch:
     places: Tensor
     # Whether the host must not read the offsets, as in decoding.
     static: bool
+
+    def trimmed(self, rows: int) -> "TokenDispatch":
+        """Without its padding, once the host has read that the groups have so many `rows`."""
+        return replace(self, sources=self.sources[:rows])
 
     def gather(self, x: Tensor) -> Tensor:
         """From [tokens, width] to [rows, width]."""

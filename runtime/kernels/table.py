@@ -55,8 +55,8 @@ class Kernels:
     @staticmethod
     def of(names: Mapping[str, str] = TWINS, *, compiled: bool = False) -> "Kernels":
         """Loads them by name. `compiled` applies torch.compile to the pointwise twins."""
-        names = {**dict.fromkeys(EXPERT_OPERATIONS, TWIN), **names}
-        found = {operation: load(operation, name) for operation, name in names.items()}
+        every = {**dict.fromkeys(EXPERT_OPERATIONS, TWIN), **names}
+        found = {operation: load(operation, name) for operation, name in every.items()}
         for operation in _POINTWISE:
             if compiled and names[operation] == TWIN:
                 found[operation] = _compile(found[operation])
