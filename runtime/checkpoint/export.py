@@ -18,10 +18,11 @@ from runtime.data.tokenizer import TEMPLATE
 from runtime.devices.device import host_empty
 from runtime.folder import Inputs
 from runtime.model.loading import CHUNK_BYTES, Source
+from runtime.model.pretrained import Pretrained, has_weights
 from search.plan.model.config import read_json
 from search.plan.model.reading import with_family_defaults
 from search.plan.model.spec import ModelSpec
-from search.plan.shards import Slice, shard
+from search.plan.shards import Shapes, Slice, shard, stored_forms
 
 _FILE_BYTES = 4e9
 # The most of one tensor that is held at a time, in fp32.
@@ -72,7 +73,7 @@ class Export:
         """Writes this rank's share of the files."""
         written = {}
         for name, pieces in list(self._files.items())[rank::ranks]:
-            shapes = {p.name: p.param.stored_shape for p in pieces}
+            shapes = self._tensors(pieces)
             blocks = (block for piece in pieces for block in _stored_blocks(source, piece))
             dtype = getattr(torch, self.dtype)
             written[name] = write_tensors(self.draft / name, shapes, dtype, blocks)
@@ -100,7 +101,9 @@ class Export:
         if (path := self.draft / "tokenizer_config.json").exists():
             _write_json(path, _tokenizer_for_version_4(read_json(path)))
         if len(self._files) > 1:
-            places = {piece.name: name for name, pieces in self._files.items() for piece in pieces}
+            places = {
+                each: name for name, own in self._files.items() for each in self._tensors(own)
+            }
             total = sum(map(self._bytes, shard(self.spec)))
             index = {"metadata": {"total_size": total}, "weight_map": places}
             _write_json(self.draft / "model.safetensors.index.json", index)
@@ -120,6 +123,18 @@ class Export:
         if len(groups) == 1:
             return {"model.safetensors": groups[0]}
         return {f"model-{n:05}-of-{len(groups):05}.safetensors": g for n, g in enumerate(groups, 1)}
+
+    def _tensors(self, pieces: list[Slice]) -> Shapes:
+        """The tensors that hold these parameters, in the form that the source has them in."""
+        source = self._source_files
+        forms = (source.form(each) if source else next(stored_forms(each)) for each in pieces)
+        return {name: shape for form in forms for name, shape in form.items()}
+
+    @cached_property
+    def _source_files(self) -> Pretrained | None:
+        """None where they decide nothing: the model has one form, or no weights of its own."""
+        has_forms = any(piece.param.stored_as.forms for piece in shard(self.spec))
+        return Pretrained(self.origin) if has_forms and has_weights(self.origin) else None
 
     def _bytes(self, piece: Slice) -> int:
         return int(piece.size * getattr(torch, self.dtype).itemsize)
@@ -178,10 +193,11 @@ def _stored_blocks(source: Source, piece: Slice) -> Iterator[Tensor]:
 
 
 def _chunks(source: Source, piece: Slice) -> Iterator[Tensor]:
-    """A parameter as it is held, some rows at a time: [rows, width]."""
-    step = max(1, CHUNK_BYTES // 4 // piece.width) * piece.width
+    """A parameter as it is held, some rows at a time. Experts count as one tall matrix."""
+    width = piece.shape[-1] if piece.shape[1:] else 1
+    step = max(1, CHUNK_BYTES // 4 // width) * width
     for start in range(piece.start, piece.stop, step):
-        yield source.read(piece, start, min(start + step, piece.stop)).view(-1, piece.width)
+        yield source.read(piece, start, min(start + step, piece.stop)).view(-1, width)
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:

@@ -3,7 +3,7 @@
 A rank stages at most two chunks on its device and three on the host, whatever the model's size.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from math import prod
 from typing import NamedTuple, Protocol
 
@@ -13,12 +13,12 @@ from torch import Tensor
 from runtime.devices.device import host_empty
 from runtime.distributed.group import Group
 from runtime.model.arrangement import Arrangement
+from runtime.model.expert_chunks import ExpertChunk, expert_chunks
 from runtime.model.pretrained import Pretrained
-from runtime.model.tensor_reader import StoredTensor
+from runtime.model.tensor_reader import TORCH_DTYPES, StoredTensor
 from search.plan.shards import Slice
 
 CHUNK_BYTES = 32 << 20
-_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.half, "BF16": torch.bfloat16}
 _ALONE = Group(range(1))
 
 # Where an interval starts in its flattened parameter, and the tensor that holds it.
@@ -38,13 +38,18 @@ class Chunk(NamedTuple):
     rows: range
 
     @property
+    def dtype(self) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, TORCH_DTYPES[self.stored.dtype])
+        return dtype
+
+    @property
     def shape(self) -> tuple[int, int]:
         """Of the part that belongs to the slice, as the file orients it."""
         return len(self.rows), len(self.piece.rows) if self.piece.transposed else self.piece.width
 
     def read(self) -> Tensor:
         """A contiguous host tensor of `shape`."""
-        dtype, width = _DTYPES[self.stored.dtype], prod(self.stored.shape[1:])
+        dtype, width = self.dtype, prod(self.stored.shape[1:])
         rows = host_empty(len(self.rows), width, dtype=dtype)
         self.stored.read_into(rows.view(torch.uint8).numpy(), self.rows.start * width)
         if rows.shape == self.shape:
@@ -129,14 +134,15 @@ def _load_by_chunk(
         whole = [(start, arrangement.interval(flat, name, start, stop)) for flat in flats]
         return [*whole, masters[name]] if name in masters else whole
 
-    chunks: list[Chunk] = []
+    experts = [piece for piece in pieces if piece.param.replicas == "edp"]
+    chunks: list[Chunk | ExpertChunk] = [*expert_chunks(source, experts, CHUNK_BYTES)]
     place = flats[0].device
     # What all tp ranks read comes first, so that they deal it to the same replica, and share it
     # through their node's page cache.
     pieces.sort(key=lambda p: (not p.transposed, not p.replicated, p.layer is None))
-    for piece in pieces:
-        if stored := source.find(piece):
-            chunks += _chunks(piece, stored)
+    for piece in (piece for piece in pieces if piece.param.replicas == "dp"):
+        if found := source.find(piece):
+            chunks += _chunks(piece, found[0])
         else:
             for _, values in targets(piece):
                 values.zero_()
@@ -145,7 +151,10 @@ def _load_by_chunk(
         own = turn[dp.index].read().to(place) if dp.index < len(turn) else None
         for reader, chunk in enumerate(turn):
             block = own if own is not None and reader == dp.index else _staging(chunk, place)
-            _store(chunk, dp.broadcast(block, reader), targets(chunk.piece))
+            if isinstance(chunk, Chunk):
+                _store(chunk, dp.broadcast(block, reader), targets(chunk.piece))
+            else:
+                _store_experts(chunk, dp.broadcast(block, reader), targets)
             del block
 
 
@@ -155,10 +164,10 @@ def _chunks(piece: Slice, stored: StoredTensor) -> Iterator[Chunk]:
     return (Chunk(piece, stored, rows[at : at + step]) for at in range(0, len(rows), step))
 
 
-def _staging(chunk: Chunk, place: torch.device) -> Tensor:
+def _staging(chunk: Chunk | ExpertChunk, place: torch.device) -> Tensor:
     if place.type == "cpu":
-        return host_empty(*chunk.shape, dtype=_DTYPES[chunk.stored.dtype])
-    return torch.empty(chunk.shape, dtype=_DTYPES[chunk.stored.dtype], device=place)
+        return host_empty(*chunk.shape, dtype=chunk.dtype)
+    return torch.empty(chunk.shape, dtype=chunk.dtype, device=place)
 
 
 def _store(chunk: Chunk, block: Tensor, targets: Iterable[Target]) -> None:
@@ -173,6 +182,16 @@ def _store(chunk: Chunk, block: Tensor, targets: Iterable[Target]) -> None:
             into_rows, from_rows = _intersection(own_rows, rows)
             into_columns, from_columns = _intersection(own_columns, columns)
             view[into_rows, into_columns].copy_(block[from_rows, from_columns])
+
+
+def _store_experts(
+    chunk: ExpertChunk, block: Tensor, targets: Callable[[Slice], list[Target]]
+) -> None:
+    for span, part in chunk.split(block):
+        for start, values in targets(span.piece):
+            held = range(start, start + len(values))
+            into, taken = _intersection(held, range(span.start, span.start + span.size))
+            values[into].copy_(part[taken])
 
 
 def _rectangles(start: int, values: Tensor, width: int) -> Iterator[tuple[range, range, Tensor]]:

@@ -17,6 +17,7 @@ from conf.errors import InputError
 
 # The types that are not quantized. NumPy has no bfloat16, which is the upper half of a float32.
 FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+TORCH_DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 # The format's own limit.
 _MAX_HEADER_BYTES = 100_000_000
 _Count = Annotated[int, msgspec.Meta(ge=0)]

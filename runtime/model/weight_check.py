@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from conf.errors import InputError
-from runtime.model.pretrained import WEIGHTS, WEIGHTS_INDEX, Pretrained
+from runtime.model.pretrained import WEIGHTS, WEIGHTS_INDEX, Pretrained, has_weights
 from runtime.model.tensor_reader import FLOATS, StoredTensor
 from search.plan.model.ends import LM_HEAD, SCORE_HEAD
 from search.plan.model.spec import ModelSpec, affects_results
@@ -24,13 +24,14 @@ def check_weights(key: str, folder: Path, spec: ModelSpec, *, may_lack_head: boo
         stored, pieces = set(files.weight_map), shard(spec)
         if spec.tied and spec.embedding.table.stored_as.alias in stored:
             stored.add(spec.embedding.table.name)
-        needed = [piece.name for piece in pieces if not piece.param.stored_as.optional]
+        placed = {name: piece for piece in pieces for name in files.form(piece)}
+        needed = [name for name, piece in placed.items() if not piece.param.stored_as.optional]
         if missing := [name for name in needed if name not in stored]:
             more = f" and {len(missing) - 1} more tensors" if missing[1:] else ""
             raise InputError(f"{folder} lacks {missing[0]}{more}, which config.json implies.")
         for piece in pieces:
             files.find(piece)
-        for name in filter(affects_results, sorted(stored - {piece.name for piece in pieces})):
+        for name in filter(affects_results, sorted(stored - placed.keys())):
             raise InputError(
                 f"{folder} holds {name}, for which config.json has no place. "
                 "Running without it would give wrong results."
@@ -81,7 +82,7 @@ def _check_head(files: Pretrained, spec: ModelSpec, may_lack: bool) -> None:
 def _checking(key: str, folder: Path) -> Iterator[Pretrained]:
     """The folder's files, all there and sound. Any fault in the block is laid to the config key."""
     try:
-        if not ((folder / WEIGHTS).exists() or (folder / WEIGHTS_INDEX).exists()):
+        if not has_weights(folder):
             advice = _advice(key, folder)
             raise InputError(f"{folder} has no {WEIGHTS} or {WEIGHTS_INDEX}. {advice}")
         files = Pretrained(folder)

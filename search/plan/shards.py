@@ -4,6 +4,7 @@ A parameter is held with the dimension that is split first. Every slice is then 
 its flattened parameter, so reallocation, the optimizer and checkpoints deal in intervals alone.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 from math import prod
@@ -14,6 +15,8 @@ from search.plan.model.spec import Layer, ModelSpec, layer_param_name
 from search.plan.placement import Layout, ShardId
 
 _WHOLE = ShardId()
+# Stored tensors, by their full names.
+Shapes = dict[str, tuple[int, ...]]
 
 
 class Partial(NamedTuple):
@@ -64,6 +67,14 @@ class Slice:
     def replicated(self) -> bool:
         """Whether every tp rank holds all of it."""
         return "tp" not in self.param.split
+
+
+def stored_forms(piece: Slice) -> Iterator[Shapes]:
+    """Each way in which transformers' files may hold the parameter, the usual one first."""
+    param = piece.param
+    prefix = piece.name.removesuffix(param.name)
+    for form in param.stored_as.forms or [(param.name,)]:
+        yield {prefix + name: shape for name, shape in param.stored_tensors(form).items()}
 
 
 def stage_layers(spec: ModelSpec, pp: int, pp_rank: int) -> range:

@@ -8,8 +8,26 @@ from tests.support.shared import ROOT
 TINY = ROOT / "conf/shapes/tiny"
 
 
-def save_tiny(folder, family="llama", scores=False, seed=0, shard_size="1GB", **config):
-    """The built-in tokenizer gets a character for each further token of the vocabulary."""
+# Few plans divide these experts evenly. Qwen's second layer is dense.
+EXPERTS = {
+    "qwen3_moe": {
+        "num_experts": 5,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 24,
+        "norm_topk_prob": True,
+        "mlp_only_layers": [1],
+    },
+    "mixtral": {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 24},
+}
+
+
+def save_tiny(
+    folder, family="llama", scores=False, seed=0, shard_size="1GB", fused=False, **config
+):
+    """The built-in tokenizer gets a character for each further token of the vocabulary.
+
+    `fused` stores a layer's experts as two tensors, and not as three for each expert.
+    """
     import torch
     import transformers
 
@@ -26,6 +44,7 @@ def save_tiny(folder, family="llama", scores=False, seed=0, shard_size="1GB", **
         "tie_word_embeddings": False,
         "bos_token_id": 1,
         "eos_token_id": 2,
+        **EXPERTS.get(family, {}),
     }
     head = {"num_labels": 1, "pad_token_id": 0} if scores else {}
     settings = transformers.AutoConfig.for_model(family, **{**sizes, **head, **config})
@@ -36,7 +55,7 @@ def save_tiny(folder, family="llama", scores=False, seed=0, shard_size="1GB", **
         for parameter in model.parameters():
             if parameter.dim() == 1:  # Ones and zeros would hide a norm or a bias that is ignored.
                 parameter += 0.1 * torch.randn_like(parameter)
-    model.save_pretrained(folder, max_shard_size=shard_size)
+    model.save_pretrained(folder, max_shard_size=shard_size, save_original_format=not fused)
     shutil.copy(TINY / "tokenizer_config.json", folder)
     tokenizer = json.loads((TINY / "tokenizer.json").read_text())
     vocab = tokenizer["model"]["vocab"]

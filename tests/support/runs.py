@@ -15,8 +15,9 @@ from tests.support import traffic
 from toolkit.inputs.check import check_inputs
 
 
-def at(first_device=0, dp=1, tp=1, pp=1, **settings):
-    return Placement(layout=Layout(first_device=first_device, dp=dp, tp=tp, pp=pp), **settings)
+def at(first_device=0, dp=1, tp=1, pp=1, ep=1, **settings):
+    layout = Layout(first_device=first_device, dp=dp, tp=tp, pp=pp, ep=ep)
+    return Placement(layout=layout, **settings)
 
 
 def prepare(path, keys, plan=None, config_dirs=()):

@@ -278,7 +278,7 @@ def test_a_bad_weight_file_is_named_with_its_fault(folders, tmp_path, harm, said
 def test_a_file_that_shrinks_or_goes_after_its_header_was_read_is_named(folders, tmp_path):
     path = Path(shutil.copy(folders["reward"] / "model.safetensors", tmp_path))
     source, piece = Pretrained(tmp_path), shard(read_spec(folders["reward"], scores=True))[0]
-    stored, room = source.find(piece), torch.empty(piece.size).numpy()
+    stored, room = source.find(piece)[0], torch.empty(piece.size).numpy()
     with patch("os.preadv", side_effect=OSError(errno.ESTALE, "")), pytest.raises(OSError):
         stored.read_into(room, 0)  # Not bad input: a restart may cure it.
     os.truncate(path, stored.offset + 10)

@@ -19,7 +19,7 @@ from toolkit.inputs.data import DataReader
 from toolkit.inputs.defaults import with_defaults
 from toolkit.inputs.held_out_metrics import check_best_metric
 from toolkit.inputs.hub import Need
-from toolkit.inputs.models import TINY, check_models, explaining_os_errors, find_model
+from toolkit.inputs.models import TINY_MODELS, check_models, explaining_os_errors, find_model
 from toolkit.inputs.passes import with_steps
 from toolkit.inputs.user_code import check_algorithm, check_rewards, load_rewards
 
@@ -99,7 +99,7 @@ def reward_reads_text(config: Config) -> bool:
     weights or synthetic data, as in a benchmark, that changes nothing."""
     graph = build_graph(config)
     frozen = (config.models[m] for m in graph.reward_models.values() if m not in graph.trained)
-    real = any(not model.random_weights and model.path != TINY for model in frozen)
+    real = any(not model.random_weights and model.path not in TINY_MODELS for model in frozen)
     return real and config.data.path not in (None, SYNTHETIC)
 
 
@@ -147,9 +147,10 @@ def _check_all_is_given(config: Config, graph: Graph) -> None:
             """generation.stop=$'["\\n"]' in bash, or "\\n" in double quotes in a config file."""
         )
     main = graph.main_model
-    if config.models[main].path == TINY and config.data.path not in (LETTERS, SYNTHETIC):
+    path = config.models[main].path
+    if path in TINY_MODELS and config.data.path not in (LETTERS, SYNTHETIC):
         warn(
-            f"the model is the built-in `{TINY}`, which knows only the letters a to l. "
+            f"the model is the built-in `{path}`, which knows only the letters a to l. "
             f"Name yours with models.{main}.path."
         )
 

@@ -13,7 +13,7 @@ from search.plan.graph import Kind
 from search.plan.graph_config import build_graph
 from search.plan.plan import NAMED_PLANS
 from toolkit.inputs.hub import is_hub_name
-from toolkit.inputs.models import TINY, explaining_os_errors, is_shape_name
+from toolkit.inputs.models import TINY, TINY_MODELS, explaining_os_errors, is_shape_name
 
 
 @explaining_os_errors()
@@ -30,7 +30,7 @@ def with_defaults(config: Config) -> Config:
     check_data_weights(data)
     path = _data_path("data.path", data.path)
     data = replace(data, path=path, weights=data.weights if isinstance(path, list) else [])
-    if not data.path and main.path == TINY:
+    if not data.path and main.path in TINY_MODELS:
         data = replace(data, path=LETTERS)
     held_out = _data_path("eval.path", config.eval.path)
     if not data.path and not config.train.steps:

@@ -22,6 +22,8 @@ from toolkit.inputs.hub import Need, fetch, is_hub_name
 
 SHAPES = Path(conf.__file__).parent / "shapes"
 TINY = "tiny"
+# The shapes that have a tokenizer, and run as they are, with random weights.
+TINY_MODELS = (TINY, "tiny-moe")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +72,7 @@ def find_model(config: Config, name: str, need: Need) -> FoundModel:
     random_weights = own.random_weights or model.random_weights
     if is_shape_name(path):
         folder = SHAPES / path
-        random_weights |= path == TINY
+        random_weights |= path in TINY_MODELS
         if need is Need.WEIGHTS and not random_weights:
             raise InputError(
                 f"{key}={path} is a built-in shape, with no weights. Name a folder or a hub "

@@ -12,7 +12,7 @@ from search.plan.graph import Graph, Kind
 from search.plan.model.spec import ModelSpec
 from search.plan.plan import Plan
 from search.plan.schedule import homes
-from search.plan.shards import shard
+from search.plan.shards import shard, stored_forms
 
 # Upper bounds: a tensor's entry in a file's header, and a folder's manifest or configs.
 _ENTRY_BYTES, _SMALL_FILES_BYTES = 150, 16_000
@@ -86,7 +86,8 @@ def _checkpoint_bytes(config: Config, graph: Graph, specs: dict[str, ModelSpec],
 
 
 def _export_bytes(spec: ModelSpec, element_bytes: int) -> int:
-    weights = sum(element_bytes * piece.size + 2 * _ENTRY_BYTES for piece in shard(spec))
+    tensors = sum(max(map(len, stored_forms(piece))) for piece in shard(spec))
+    weights = element_bytes * sum(piece.size for piece in shard(spec)) + 2 * _ENTRY_BYTES * tensors
     return weights + _TOKENIZER_BYTES * spec.vocab + _SMALL_FILES_BYTES
 
 

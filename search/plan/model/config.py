@@ -9,6 +9,7 @@ from typing import Any
 from conf.convert import convert
 from conf.files import reading
 from search.plan.model.ends import Embedding, Head
+from search.plan.model.experts import Experts
 from search.plan.model.spec import Layer, ModelSpec
 from search.plan.model.sublayers import Attention, Norm, Rope, SwiGLU
 
@@ -18,6 +19,8 @@ _ROPE_NEEDS = {
     "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
     "yarn": ("factor",),
 }
+_EXPERT_COUNTS = ("num_experts", "num_local_experts")
+_SHARED_EXPERTS = ("shared_expert_intermediate_size", "n_shared_experts", "num_shared_experts")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -62,13 +65,36 @@ class ModelConfig:
         )
 
     def swiglu(self, *, bias: bool = False) -> SwiGLU:
-        if (activation := self.values.get("hidden_act", "silu")) not in ("silu", "swish"):
-            raise ValueError(f"hidden_act {activation} is not supported, only silu.")
+        self._check_activation()
         return SwiGLU(
             hidden=self.size("hidden_size"),
             norm=self._norm("post_attention_layernorm"),
             width=self.size("intermediate_size"),
             bias=bias,
+        )
+
+    def expert_count(self, default: int) -> int:
+        """transformers has written it under two names, and reads both."""
+        given = {self.values[key] for key in _EXPERT_COUNTS if key in self.values}
+        if len(given) > 1:
+            raise ValueError(f"{' and '.join(_EXPERT_COUNTS)} differ, and both count the experts.")
+        if not isinstance(count := given.pop() if given else default, int) or count < 0:
+            raise ValueError(f"the number of experts must be a whole number, not {count!r}.")
+        return count
+
+    def experts(self, *, count: int, **options: Any) -> Experts:
+        """`options` are further fields of `Experts`."""
+        self._check_activation()
+        for key in filter(self.flag, _SHARED_EXPERTS):
+            raise ValueError(f"shared experts ({key}) are not supported.")
+        if (top_k := self.size("num_experts_per_tok")) > count:
+            raise ValueError(f"num_experts_per_tok is {top_k}, and there are {count} experts.")
+        return Experts(
+            hidden=self.size("hidden_size"),
+            norm=self._norm("post_attention_layernorm"),
+            count=count,
+            top_k=top_k,
+            **options,
         )
 
     def decoder(self, layers: Iterable[Layer]) -> ModelSpec:
@@ -87,6 +113,10 @@ class ModelConfig:
     @property
     def _max_positions(self) -> Any:
         return self.values.get("max_position_embeddings", 131072)
+
+    def _check_activation(self) -> None:
+        if (activation := self.values.get("hidden_act", "silu")) not in ("silu", "swish"):
+            raise ValueError(f"hidden_act {activation} is not supported, only silu.")
 
     def _norm(self, name: str) -> Norm:
         return Norm(name, float(self.values.get("rms_norm_eps", 1e-6)))

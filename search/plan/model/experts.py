@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from search.plan.model.param import EvenRows, Param
+from search.plan.model.param import EvenRows, Param, Stored, StoredForm
 from search.plan.model.sublayers import Sublayer
 
 
@@ -21,8 +21,10 @@ class Experts(Sublayer):
     width: int
     # Whether a token's gate values are divided by their sum.
     renormalise: bool = True
-    # What transformers' files call the sublayer.
+    # What transformers' files call the sublayer, and an expert's gate, up and down projections.
+    # Parameters have the names of the loaded model, which are the same in all families.
     module: str = "mlp"
+    stored_names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
 
     @property
     def max_tp(self) -> int:
@@ -43,18 +45,28 @@ class Experts(Sublayer):
     def _branch_params(self) -> Iterator[Param]:
         # A tp rank's gradient comes through the gate values of its own experts alone.
         yield Param(
-            name=f"{self.module}.gate.weight",
+            name="mlp.gate.weight",
             role="router",
             shape=(self.count, self.hidden),
             partial_over=("tp",),
             decay=True,
+            stored_as=self._stored_as(("gate.weight",)),
         )
+        gate, up, down = (f"experts.{{}}.{name}.weight" for name in self.stored_names)
+        apart = {"gate_up": (gate, up), "down": (down,)}
         shapes = {"gate_up": (2 * self.width, self.hidden), "down": (self.hidden, self.width)}
         for role, shape in shapes.items():
             yield Param(
-                name=f"{self.module}.experts.{role}_proj",
+                name=f"mlp.experts.{role}_proj",
                 role=role,
                 shape=(self.count, *shape),
                 split={"tp": EvenRows(), "ep": EvenRows()},
                 decay=True,
+                stored_as=self._stored_as(apart[role], (f"experts.{role}_proj",)),
             )
+
+    def _stored_as(self, *forms: StoredForm) -> Stored:
+        """transformers reads each form under the files' name for the sublayer, and under `mlp`."""
+        modules = dict.fromkeys((self.module, "mlp"))
+        named = (tuple(f"{module}.{n}" for n in form) for form in forms for module in modules)
+        return Stored(forms=tuple(named))

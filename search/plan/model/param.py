@@ -32,6 +32,11 @@ class EvenRows:
         return range(min(units.start * self.unit, rows), min(units.stop * self.unit, rows))
 
 
+# One way to store a parameter: the names of its tensors, without the layer's prefix. A name with
+# `{}` stands for one tensor for each expert; several such divide an expert's rows among them.
+StoredForm = tuple[str, ...]
+
+
 class Stored(NamedTuple):
     """How transformers' files hold a parameter."""
 
@@ -40,6 +45,8 @@ class Stored(NamedTuple):
     alias: str | None = None
     # The files may lack it, and it then starts as zeros.
     optional: bool = False
+    # All its forms, if there are several. A model that had no files is exported in the first.
+    forms: tuple[StoredForm, ...] = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -72,6 +79,14 @@ class Param:
     def replicas(self) -> Axis:
         """The axis along which ranks hold the same rows, and sum their gradients."""
         return "edp" if "ep" in self.split else "dp"
+
+    def stored_tensors(self, form: StoredForm) -> dict[str, tuple[int, ...]]:
+        """A form's names and shapes. End to end, these tensors are the stored parameter."""
+        if "{}" not in form[0]:
+            return dict.fromkeys(form, self.stored_shape)
+        experts, rows, *rest = self.shape
+        names = (name.format(expert) for expert in range(experts) for name in form)
+        return dict.fromkeys(names, (rows // len(form), *rest))
 
     def own_rows(self, **ranks: tuple[int, int]) -> range:
         """The rows that a rank holds, from its (degree, rank) along each axis that is used."""

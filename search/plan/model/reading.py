@@ -49,11 +49,18 @@ def _family(config: dict[str, Any]) -> ModuleType:
             return family
         only = " and ".join(plain)
         raise ValueError(f"{architecture} (model_type {model_type}) is not supported, only {only}.")
-    experts = config.get("num_local_experts") or config.get("num_experts")
+    keys = _expert_keys(config)
+    shared = " with shared experts" * any("shared" in key for key in keys)
+    kind = f"a mixture of experts{shared}, which is " * bool(keys)
     *names, last = (family.NAME for family in FAMILIES.values())
     raise ValueError(
-        f"{architecture or 'the model'} (model_type {model_type}) is "
-        f"{'a mixture of experts, which is ' if experts else ''}not supported. "
-        f"Reshard runs dense {', '.join(names)} and {last} models. docs/architecture.md tells "
+        f"{architecture or 'the model'} (model_type {model_type}) is {kind}not supported. "
+        f"Reshard runs only {', '.join(names)} and {last} models. docs/architecture.md tells "
         "how to add a family."
     )
+
+
+def _expert_keys(config: dict[str, Any]) -> list[str]:
+    """The keys that are set and speak of experts, also in parts such as `text_config`."""
+    parts = [config, *(each for each in config.values() if isinstance(each, dict))]
+    return [key for part in parts for key, value in part.items() if "expert" in key and value]
