@@ -26,8 +26,7 @@ class VocabParallelEmbedding:
         return self._tp.all_reduce(table.index_select(0, rows) * held[:, None])
 
     def backward(self, tokens: Tensor, gradient: Tensor) -> None:
-        if self._vocab:
-            assert self._table.grad is not None
+        if self._vocab and self._table.grad is not None:
             rows, held = locate_tokens(tokens, self._vocab)
             held = held if self._pad is None else held & (tokens != self._pad)
             self._table.grad.index_add_(0, rows, gradient.to(torch.float32) * held[:, None])

@@ -53,7 +53,7 @@ class LoraAdapter:
         for run in self._runs:
             assert run.grad_b is not None
             grads, lows = run.batched(grad[:, run.outputs]), run.batched(low[:, run.ranks])
-            torch.mul(grads @ run.b, self._scale, out=run.batched(grad_low[:, run.ranks]))
+            run.batched(grad_low[:, run.ranks]).baddbmm_(grads, run.b, beta=0, alpha=self._scale)
             for total, each_grad, each_low in zip(run.grad_b, grads, lows, strict=True):
                 self._matmul.accumulate(total, each_grad.t(), each_low)
         grad_x.addmm_(grad_low, self.a)

@@ -9,10 +9,15 @@ from search.plan.model.spec import layer_param_name
 
 
 class Parameters:
-    """With `gradients`, a flat fp32 buffer of the same arrangement, autograd adds into it."""
+    """With `gradients`, a flat fp32 buffer of the same arrangement, autograd adds into it.
 
-    def __init__(self, weights: Weights, gradients: Tensor | None = None) -> None:
-        self.spec = weights.spec
+    Without `adapters`, `spec` is the base model's, whose parameters are in the same buffer.
+    """
+
+    def __init__(
+        self, weights: Weights, gradients: Tensor | None = None, *, adapters: bool = True
+    ) -> None:
+        self.spec = weights.spec if adapters else weights.spec.base
         self._weights, self._gradients = weights, gradients
 
     def __call__(self, *params: Param, layer: int | None = None) -> Tensor:

@@ -1,4 +1,4 @@
-"""A source of random weights, for benchmarks."""
+"""A source of random weights, for benchmarks and for new adapters."""
 
 import hashlib
 
@@ -24,12 +24,14 @@ class RandomWeights:
         if piece.param.init == "ones":
             return torch.ones(stop - start)
         first = start - start % _RANDOM_BLOCK
-        blocks = [self._block(piece.name, at, stop) for at in range(first, stop, _RANDOM_BLOCK)]
+        blocks = [self._block(piece, at, stop) for at in range(first, stop, _RANDOM_BLOCK)]
         return torch.cat(blocks, out=host_empty(stop - first))[start - first :]
 
-    def _block(self, name: str, start: int, stop: int) -> Tensor:
-        digest = hashlib.sha256(f"{self._seed} {name} {start}".encode()).digest()
+    def _block(self, piece: Slice, start: int, stop: int) -> Tensor:
+        digest = hashlib.sha256(f"{self._seed} {piece.name} {start}".encode()).digest()
         generator = torch.Generator().manual_seed(int.from_bytes(digest[:7]))
         # Uniform draws come one by one, so a shorter block is the start of a longer one.
         uniform = host_empty(min(stop - start, _RANDOM_BLOCK)).uniform_(generator=generator)
+        if piece.param.init == "kaiming":  # As PEFT draws A: within 1 / sqrt(inputs) of zero.
+            return uniform.sub_(0.5).mul_(2 * piece.param.stored_shape[-1] ** -0.5)
         return uniform.sub_(0.5).mul_(_RANDOM_STD * 12**0.5)

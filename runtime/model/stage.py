@@ -20,9 +20,18 @@ class Stage:
     embedding: VocabParallelEmbedding
     head: ParallelHead
 
-    def __init__(self, weights: Weights, mesh: Mesh, gradients: Tensor | None = None) -> None:
-        self.weights, self.spec, self.mesh, self.device = weights, weights.spec, mesh, mesh.device
-        parameters = Parameters(weights, gradients)
+    def __init__(
+        self,
+        weights: Weights,
+        mesh: Mesh,
+        gradients: Tensor | None = None,
+        *,
+        adapters: bool = True,
+    ) -> None:
+        """Without its `adapters`, a model under LoRA is its own reference."""
+        parameters = Parameters(weights, gradients, adapters=adapters)
+        self.weights, self.mesh, self.device = weights, mesh, mesh.device
+        self.spec = parameters.spec
         self.layers = stage_layers(self.spec, mesh.layout.pp, mesh.pp_rank)
         self.blocks = [Block(parameters, mesh, layer) for layer in self.layers]
         attentions = (self.spec.layers[layer].attention for layer in self.layers)

@@ -11,6 +11,7 @@ from runtime.distributed.mesh import Mesh
 from runtime.kernels.attention import Attend
 from runtime.kernels.rope import CacheWrite, QKNorm
 from runtime.model.linear import Linear
+from runtime.model.lora import LoraAdapter
 from runtime.model.parameters import Parameters
 from runtime.model.rope import Rotations
 from search.plan.model.sublayers import Attention, Sublayer
@@ -63,7 +64,12 @@ class DenseSublayer(ParallelSublayer):
         tensors = self._tensors
         self.column, self.row = (
             Linear(
-                tensors[role], tensors.get(f"{role}_bias"), mesh.tp, mesh.device, row_parallel=row
+                tensors[role],
+                tensors.get(f"{role}_bias"),
+                mesh.tp,
+                mesh.device,
+                row_parallel=row,
+                adapter=self._adapter(spec, role, parameters),
             )
             for role, row in zip(self.ROLES, (False, True), strict=True)
         )
@@ -76,6 +82,19 @@ class DenseSublayer(ParallelSublayer):
     @abstractmethod
     def activate(self, x: Tensor, context: Context) -> Tensor:
         """From the output of `column` to the input of `row`."""
+
+    def _adapter(self, spec: Sublayer, role: str, parameters: Parameters) -> LoraAdapter | None:
+        if not (spec.lora and f"{role}_lora_a" in self._tensors):
+            return None
+        outputs, start = [], 0
+        for module, weight in spec.projections.items():
+            if weight.role == role:
+                stop = start + len(parameters(weight, layer=self.layer))
+                if module in spec.lora.modules:
+                    outputs.append(range(start, stop))
+                start = stop
+        a, b = (self._tensors[f"{role}_lora_{each}"] for each in "ab")
+        return LoraAdapter(a, b, outputs, spec.lora.scale, self._kernels.matmul)
 
 
 class ParallelAttention(DenseSublayer):

@@ -18,6 +18,7 @@ class Embedding:
     hidden: int
     # As in transformers, looking this token up leaves its embedding untrained.
     pad_token: int | None = field(default=None, compare=False)
+    trainable: bool = True
 
     @property
     def table(self) -> Param:
@@ -26,6 +27,7 @@ class Embedding:
             role="table",
             shape=(self.vocab, self.hidden),
             split={"tp": EvenRows(VOCAB_BLOCK)},
+            trainable=self.trainable,
             decay=True,
             stored_as=Stored(alias=LM_HEAD),  # Of a tied pair, some writers keep only the head.
         )
@@ -49,7 +51,8 @@ class Head:
     def projection(self, embedding: Embedding) -> Param:
         table = embedding.table
         if self.scores:
-            # A language model's files lack it, and such a model may become a critic.
+            # A language model's files lack it, and such a model may become a critic. So it trains
+            # under LoRA too.
             shape, stored = (1, embedding.hidden), Stored(optional=True)
             return Param(name=SCORE_HEAD, role="score", shape=shape, stored_as=stored)
         if self.tied:

@@ -65,11 +65,13 @@ class Param:
     trainable: bool = True
     # Whether weight decay applies.
     decay: bool = False
-    # Its values in a model with random weights.
-    init: Literal["random", "ones", "zeros"] = "random"
+    # Its values in a model with random weights, and a new adapter's.
+    init: Literal["random", "ones", "zeros", "kaiming"] = "random"
     stored_as: Stored = Stored()
     # The parameter that stands in for this one in a checkpoint that was saved with the two tied.
     tied_to: str | None = None
+    # Of a LoRA matrix: the name of the weight that it adapts.
+    adapts: str | None = None
 
     @property
     def stored_shape(self) -> tuple[int, ...]:

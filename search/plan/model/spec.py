@@ -1,11 +1,13 @@
 """`ModelSpec`: a decoder's architecture, which shards, training, checkpoints and costs all read."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 from search.plan.model.ends import Embedding, Head
 from search.plan.model.experts import Experts
+from search.plan.model.lora import Adapters, Lora
 from search.plan.model.param import Param
 from search.plan.model.sublayers import Attention, Norm, Rope, Sublayer, SwiGLU
 
@@ -13,7 +15,12 @@ _LAYERS = "model.layers."
 
 
 def layer_param_name(layer: int, param: Param) -> str:
-    return f"{_LAYERS}{layer}.{param.name}"
+    return in_layer(layer, param.name)
+
+
+def in_layer(layer: int, name: str) -> str:
+    """The full name of a layer's parameter or module."""
+    return f"{_LAYERS}{layer}.{name}"
 
 
 def affects_results(name: str) -> bool:
@@ -74,7 +81,8 @@ class ModelSpec:
     @property
     def head_params(self) -> tuple[Param, Param]:
         """The final norm and the projection."""
-        return self.head.norm.param(self.hidden), self.head.projection(self.embedding)
+        norm = replace(self.head.norm.param(self.hidden), trainable=not self.has_lora)
+        return norm, self.head.projection(self.embedding)
 
     @cached_property
     def distinct_layers(self) -> tuple[Layer, ...]:
@@ -101,6 +109,39 @@ class ModelSpec:
 
     def with_head(self, **changes: Any) -> "ModelSpec":
         return replace(self, head=replace(self.head, **changes))
+
+    @property
+    def has_lora(self) -> bool:
+        return not self.embedding.trainable
+
+    @cached_property
+    def base(self) -> "ModelSpec":
+        """The model without its adapter."""
+        return self._with_adapters(lambda layer, sublayer: None) if self.has_lora else self
+
+    @cached_property
+    def modules(self) -> tuple[str, ...]:
+        """The full names of those that can have an adapter."""
+        numbered = ((n, each) for n, layer in enumerate(self.layers) for each in layer)
+        return tuple(in_layer(n, module) for n, each in numbered for module in each.projections)
+
+    def with_lora(self, lora: Lora) -> "ModelSpec":
+        """The model frozen, but for adapters and a score head. A bad target raises ValueError."""
+        chosen = lora.select(self.modules)
+
+        def adapters(layer: int, sublayer: Sublayer) -> Adapters:
+            own = (module for module in sublayer.projections if in_layer(layer, module) in chosen)
+            return Adapters(lora.rank, lora.alpha, tuple(own))
+
+        return self._with_adapters(adapters)
+
+    def _with_adapters(self, adapters: Callable[[int, Sublayer], Adapters | None]) -> "ModelSpec":
+        layers = tuple(
+            Layer._make(replace(each, lora=adapters(n, each)) for each in layer)
+            for n, layer in enumerate(self.layers)
+        )
+        embedding = replace(self.embedding, trainable=not layers[0].attention.lora)
+        return replace(self, embedding=embedding, layers=layers)
 
 
 @cache

@@ -11,6 +11,7 @@ from functools import cached_property
 from math import prod
 from typing import Any, NamedTuple
 
+from search.plan.model.lora import Adapters, linear_adapter
 from search.plan.model.param import EvenRows, Param, Split, Stored, split
 from search.plan.placement import Axis, Collective
 
@@ -39,10 +40,21 @@ class Sublayer(ABC):
 
     hidden: int
     norm: Norm
+    lora: Adapters | None = None
 
     @cached_property
     def params(self) -> tuple[Param, ...]:
-        return (self.norm.param(self.hidden), *self._branch_params())
+        own = (self.norm.param(self.hidden), *self._branch_params())
+        if not self.lora:
+            return own
+        adapters = (p for module in self.lora.modules for p in self._adapter_params(module))
+        return (*(replace(param, trainable=False) for param in own), *adapters)
+
+    @cached_property
+    def projections(self) -> dict[str, Param]:
+        """The weights that can have an adapter, frozen, by the names of transformers' modules."""
+        weights = (p for p in self._branch_params() if len(p.shape) == 2 and p.split)
+        return {p.name.removesuffix(".weight"): replace(p, trainable=False) for p in weights}
 
     @property
     @abstractmethod
@@ -71,6 +83,10 @@ class Sublayer(ABC):
 
     @abstractmethod
     def _branch_params(self) -> Iterator[Param]: ...
+
+    def _adapter_params(self, module: str) -> Iterator[Param]:
+        assert self.lora
+        return linear_adapter(module, self.projections[module], self.lora.rank)
 
     def _column_parallel(
         self, name: str, role: str, rows: int, rule: Split, *, bias: bool, shared: bool = False
