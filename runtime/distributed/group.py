@@ -53,6 +53,16 @@ class Group:
         dist.all_gather_into_tensor(gathered.view(-1), tensor.reshape(-1), group=self.handle)
         return gathered
 
+    def all_to_all(self, rows: Tensor, sends: Sequence[int], receives: Sequence[int]) -> Tensor:
+        """Sends each member its run of the rows, and returns theirs. Both lists count rows."""
+        if self.size == 1:
+            return rows
+        received = rows.new_empty((sum(receives), *rows.shape[1:]))
+        dist.all_to_all_single(
+            received, rows.contiguous(), list(receives), list(sends), group=self.handle
+        )
+        return received
+
     def broadcast(self, tensor: Tensor, index: int) -> Tensor:
         """Copies the tensor of the member at `index`, in place."""
         if self.size > 1:

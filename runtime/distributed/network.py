@@ -168,3 +168,6 @@ def _run(group: Group, collective: Collective, bucket: Tensor) -> None:
             group.start_reduce_scatter(bucket)()
         case Collective.BROADCAST:
             group.broadcast(bucket, 0)
+        case Collective.ALL_TO_ALL:
+            even = [len(bucket) // group.size] * group.size
+            group.all_to_all(bucket, even, even)

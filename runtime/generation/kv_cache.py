@@ -62,7 +62,7 @@ class KVCache:
         attend = stage.device.kernels.paged_attention(block_tables, positions, size)
         slots = block_tables.gather(1, positions[:, None] // size)[:, 0] * size + positions % size
         context = self._writing(stage.context(positions, attend), slots)
-        return context._replace(reads=lambda layer, k, v: self.layers[layer])
+        return context._replace(reads=lambda layer, k, v: self.layers[layer], decoding=True)
 
     def _writing(self, context: Context, slots: Tensor) -> Context:
         """Makes layers store each token at its slot, which is block * block_size + offset."""

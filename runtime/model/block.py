@@ -6,12 +6,18 @@ import torch
 from torch import Tensor
 
 from runtime.distributed.mesh import Mesh
+from runtime.model.experts import ParallelExperts
 from runtime.model.parameters import Parameters
 from runtime.model.sublayers import Context, ParallelAttention, ParallelSublayer, ParallelSwiGLU
+from search.plan.model.experts import Experts
 from search.plan.model.sublayers import Attention, Sublayer, SwiGLU
 
 # The class that runs each kind of sublayer.
-RUNS: dict[type[Sublayer], Any] = {Attention: ParallelAttention, SwiGLU: ParallelSwiGLU}
+RUNS: dict[type[Sublayer], Any] = {
+    Attention: ParallelAttention,
+    SwiGLU: ParallelSwiGLU,
+    Experts: ParallelExperts,
+}
 
 
 class Block:
@@ -44,6 +50,10 @@ class Block:
         """A backward pass from the input alone. It needs no output, so skips the last matmul."""
         terms = self.unsummed(x, None, context, graph_only=True)
         torch.autograd.backward(terms, (gradient, gradient))
+
+    def serve(self) -> list[Tensor]:
+        """An idle pass: its experts compute for the ep group. Gives their results, all empty."""
+        return [each.serve() for each in self._sublayers if isinstance(each, ParallelExperts)]
 
     def fill_cache(self, x: Tensor, context: Context) -> None:
         """Runs only as far as the write of keys and values to the KV cache."""

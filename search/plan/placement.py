@@ -17,6 +17,7 @@ class Collective(StrEnum):
     ALL_GATHER = auto()
     REDUCE_SCATTER = auto()
     BROADCAST = auto()
+    ALL_TO_ALL = auto()
 
 
 class Coordinate(NamedTuple):

@@ -39,6 +39,8 @@ MAX_MASK_PAIRS = 1 << 24
 BUNDLE_SIZES, BLOCK_READ_COST = (2, 3, 4, 5, 8), 8
 # Top-p finds its threshold by histograms over digits of this many bits.
 DIGIT_BITS = 12
+# A rank has room for this many times an even share of a pass's token-expert pairs.
+EXPERT_HEADROOM = 2
 
 
 def graph_batch(sequences: int) -> int:
@@ -52,6 +54,20 @@ def context_splits(programs: int, max_context: int) -> tuple[int, int]:
     filling = -(-_FILLING_PROGRAMS // max(1, programs))
     wanted = max(filling, -(-max_context // LONGEST_SPLIT))
     return filling, min(wanted, -(-max_context // SHORTEST_SPLIT), _MAX_SPLITS)
+
+
+def expert_slice(tokens: int, top_k: int, experts: int, own: int) -> int:
+    """How many of a pass's `tokens` a rank with `own` experts has room for, however they choose."""
+    return min(tokens, -(-EXPERT_HEADROOM * tokens * max(top_k, own) // experts)) if own else tokens
+
+
+def expert_rows(tokens: int, top_k: int, experts: int, own: int, ep: int) -> int:
+    """The most token-expert pairs that a rank computes at once, outside decoding.
+
+    `tokens` are those of the ep group's longest pass, and `own` the most experts on a rank of it.
+    A pass that would give any rank more runs in slices of `expert_slice` tokens, and keeps nothing.
+    """
+    return ep * expert_slice(tokens, top_k, experts, own) * min(top_k, own)
 
 
 def headroom_tokens(limit: int, round_steps: int) -> int:

@@ -1,0 +1,47 @@
+"""The router of a layer of experts. It is the one place where tokens choose their experts."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from runtime.devices.device import Device
+from runtime.kernels.matmul import Matmul
+from runtime.model.sublayers import Context
+from search.plan.model.experts import Experts
+
+
+class Choices(NamedTuple):
+    """Each token's experts, in int32, and their fp32 weights. Both are [tokens, top_k]."""
+
+    gates: Tensor
+    experts: Tensor
+
+
+class Router:
+    """Every tp rank routes all tokens alike. Its gradient is one term of a sum over tp."""
+
+    def __init__(self, spec: Experts, layer: int, weight: Tensor, device: Device) -> None:
+        self._spec, self._layer, self._weight, self._kernels = spec, layer, weight, device.kernels
+
+    def __call__(self, x: Tensor, context: Context) -> Choices:
+        """Routes [tokens, hidden]. A recomputed layer does so twice, and an idle pass never."""
+        logits = _RouterLogits.apply(x, self._weight, self._kernels.matmul)
+        return Choices(*self._kernels.route(logits, self._spec.top_k, self._spec.renormalise))
+
+
+class _RouterLogits(torch.autograd.Function):
+    """`x @ weight.T` in fp32. Rounded to bf16, many experts would tie."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, matmul: Matmul) -> Tensor:
+        ctx.save_for_backward(x if weight.requires_grad else None)
+        ctx.weight, ctx.matmul = weight, matmul
+        return matmul.product(x, weight.t())
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        [x], grad = ctx.saved_tensors, gradients[0].to(ctx.weight.dtype)
+        if x is not None:
+            ctx.matmul.accumulate(ctx.weight.grad, grad.t(), x)
+        return grad @ ctx.weight, None, None
