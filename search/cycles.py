@@ -84,7 +84,7 @@ def _distances(graph: Graph) -> dict[tuple[str, str], float]:
     """For two calls, the fewest steps after which the second waits for the first in any plan."""
     found = dict.fromkeys(product(graph.calls, graph.calls), inf)
     for name, call in graph.calls.items():
-        if call.model in graph.updated:
+        if call.model in graph.updated and not call.base_only:
             found[graph.updated[call.model], name] = 1
         if call.filtered_by:
             found[call.filtered_by, name] = 0

@@ -18,7 +18,7 @@ _DEFAULT_CAPS = {"truncate": 2.0, "mask": 5.0}
 def decouple(graph: Graph, config: Config) -> Graph:
     """Only a trained model has an anchor. A frozen one's log-probs are never stale."""
     for call in list(graph.calls.values()):
-        if call.kind is Kind.GENERATE and call.model in graph.trained:
+        if call.kind is Kind.GENERATE and call.model in graph.trained and not call.base_only:
             graph = _decouple_call(graph, call, config)
     return graph
 

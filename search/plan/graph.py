@@ -63,6 +63,8 @@ class Call:
     name: str
     kind: Kind
     model: str | None = None
+    # It leaves out its model's LoRA adapter, as the reference does (`bases.py`).
+    base_only: bool = False
     # Another model, whose weights it reads in place of samples, once that model's update is done.
     # It runs where its own model lives, so the source is reallocated there like any other copy.
     source: str | None = None
@@ -113,6 +115,10 @@ class Call:
         """Whether it writes a new version of its model's weights."""
         return self.kind in (Kind.TRAIN, Kind.EMA)
 
+    def follows(self, update: "Call") -> bool:
+        """Whether it reads weights that `update` changes."""
+        return self.model == update.model and not self.base_only
+
     @property
     def inputs(self) -> tuple[str, ...]:
         """The keys that must exist before it starts."""
@@ -133,6 +139,8 @@ class Graph:
     heads: dict[str, HeadKind]
     # Its tokenizer reads the data, and its metrics have no prefix.
     main_model: str
+    # The models that have a LoRA adapter.
+    adapted: frozenset[str] = frozenset()
     # How many steps ahead the generate calls work.
     staleness: Staleness = Staleness()
     # The optional calls that this run does without. A plan file may still name them.
@@ -154,6 +162,12 @@ class Graph:
     @cached_property
     def models(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(call.model for call in self.calls.values() if call.model))
+
+    @cached_property
+    def roles(self) -> tuple[str, ...]:
+        """Its models, and the reference where that is another model's base."""
+        shared = any(call.base_only for call in self.calls.values())
+        return (*self.models, "ref") if shared else self.models
 
     @cached_property
     def placed(self) -> tuple[str, ...]:
@@ -239,7 +253,7 @@ class Graph:
             before = [self.writers[key] for key in call.inputs if key in self.writers]
             if call.updates:
                 others = (other for other in self.calls.values() if other is not call)
-                before += [other.name for other in others if other.model == call.model]
+                before += [other.name for other in others if other.follows(call)]
             if call.filtered_by:
                 before.append(call.filtered_by)
             if call.source:

@@ -8,6 +8,7 @@ from conf.errors import InputError, suggestion
 from conf.schema import Config
 from conf.sections import ROLES
 from conf.shared_options import SharedOptions
+from search.plan.bases import with_base_as_reference
 from search.plan.decoupling import decouple
 from search.plan.filtering import with_filter
 from search.plan.graph import GENERATED, RESPONSE, RESPONSES_PER_ROW, Call, Graph, HeadKind, Kind
@@ -51,12 +52,21 @@ def build_graph(config: Config, *, retokenize: bool = False) -> Graph:
     calls = needed_calls(calls, config)
     if all(call.model != "ref" for call in calls if call.takes_samples):
         calls = [call for call in calls if call.kind is not Kind.EMA]
+    calls = with_base_as_reference(calls, config)
     heads = {call.model: HeadKind(config.head(call.model)) for call in calls if call.model}
     trained = next(call.model for call in calls if call.kind is Kind.TRAIN and call.model)
     main = "actor" if "actor" in heads else trained
     kept = {call.name: call for call in calls}
     left_out = {each: call for each, call in by_name.items() if each not in kept}
-    graph = Graph(name=name, data=data, calls=kept, heads=heads, main_model=main, left_out=left_out)
+    graph = Graph(
+        name=name,
+        data=data,
+        calls=kept,
+        heads=heads,
+        main_model=main,
+        adapted=frozenset(model for model in heads if config.models[model].lora_rank),
+        left_out=left_out,
+    )
     if graph.has(Kind.GENERATE) and config.train.steps:
         graph = replace(graph, staleness=_staleness(config))
     # The graph is checked as it was written, so that errors name only what the user knows.
@@ -80,6 +90,7 @@ def held_out_graph(graph: Graph, config: Config) -> Graph:
         graph,
         calls=calls,
         heads={model: head for model, head in graph.heads.items() if model in models},
+        adapted=graph.adapted & models,
         staleness=Staleness(),
         left_out=graph.left_out | {n: call for n, call in graph.calls.items() if n not in calls},
     )

@@ -9,6 +9,7 @@ from collections.abc import Collection, Hashable
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
+from search.plan.bases import Base, bases_of
 from search.plan.graph import Call, Graph, Kind
 from search.plan.placement import Layout
 from search.plan.plan import Plan
@@ -54,8 +55,11 @@ class Action:
     lag: int = 0
     # A reallocation that fills a second copy, while the round before still reads the first.
     double_buffered: bool = False
+    # An offload or reload of a LoRA model's base in `layout`, which is not its home.
+    moves_base: bool = False
     # What it uses and changes, by which `Hazards` orders actions. Each is a key's name, or
-    # ("weights", model), ("optimizer", model), ("copy", model, layout) or ("state",).
+    # ("weights", model), ("optimizer", model), ("copy", model, layout), ("base", model, layout)
+    # or ("state",).
     reads: tuple[Hashable, ...] = ()
     writes: tuple[Hashable, ...] = ()
 
@@ -65,13 +69,19 @@ def homes(graph: Graph, plan: Plan) -> dict[str, Layout]:
     return {model: plan.calls[graph.home_call(model)].layout for model in graph.models}
 
 
+def bases(graph: Graph, plan: Plan) -> tuple[Base, ...]:
+    """The frozen weights that LoRA models keep outside their homes."""
+    placements = [plan.calls[name] for name in graph.placed]
+    return bases_of(graph, [p.layout for p in placements], [p.offload for p in placements])
+
+
 def compile_schedule(
     graph: Graph, plan: Plan, only: Collection[str] | None = None
 ) -> tuple[Action, ...]:
     """One step's actions in the order of issue. `only` keeps some calls, for an evaluation."""
     home = homes(graph, plan)
     order = [name for name in _full_order(graph, plan) if only is None or name in only]
-    calls = [_call_action(graph.calls[name], plan, home) for name in order]
+    calls = [_call_action(graph.calls[name], graph, plan, home) for name in order]
     if only is None:
         generating = {name for name, call in graph.calls.items() if call.kind is Kind.GENERATE}
         calls = [replace(a, lag=graph.staleness.lag) if a.call in generating else a for a in calls]
@@ -87,11 +97,16 @@ def compile_schedule(
     for model, users in _offload_users(graph, plan, calls, trains=only is None).items():
         after[users[-1]].append(_host_move(Verb.OFFLOAD, calls[users[-1]], model, home, graph))
         fetch(_host_move(Verb.RELOAD, calls[users[0]], model, home, graph), users[0])
-    for users in _copy_users(graph, calls, home):
+    for base in (each for each in bases(graph, plan) if each.offload):
+        users = [n for n, action in enumerate(calls) if ("base", *base[:2]) in action.reads]
+        if users:
+            after[users[-1]].append(_base_move(Verb.OFFLOAD, calls[users[-1]], base))
+            fetch(_base_move(Verb.RELOAD, calls[users[0]], base), users[0])
+    for users in _copy_users(graph, calls):
         action = _reallocation(calls[users[0]], home)
         calls[users[-1]] = replace(calls[users[-1]], frees_copy=True)
         reloads = [a for each in before.values() for a in each if a.verb is Verb.RELOAD]
-        if any(reload.model == action.model for reload in reloads):
+        if any(each.model == action.model and not each.moves_base for each in reloads):
             before[users[0]].append(action)  # Its source may be on the host until then.
         elif _beside_training(first := calls[users[0]], home) and plan.calls[first.call].prefetch:
             before[users[0]].append(replace(action, double_buffered=True))
@@ -150,7 +165,7 @@ def _full_order(graph: Graph, plan: Plan) -> list[str]:
     return order
 
 
-def _call_action(call: Call, plan: Plan, home: dict[str, Layout]) -> Action:
+def _call_action(call: Call, graph: Graph, plan: Plan, home: dict[str, Layout]) -> Action:
     reads: list[Hashable] = list(call.inputs)
     writes: list[Hashable] = list(call.writes)
     action = Action(name=call.name, verb=Verb.CALL, call=call.name, lanes=(Lane.COMPUTE,))
@@ -166,10 +181,14 @@ def _call_action(call: Call, plan: Plan, home: dict[str, Layout]) -> Action:
     model = call.source or call.model
     layout = plan.calls[call.name].layout if call.needs_placing else home[call.model]
     # A copy on the home's devices may share its memory. Any other outlives its version.
-    if _overlap(layout, home[model]) or call.source:
+    # Training leaves a base as it is, and where it is.
+    settled = call.base_only and model in graph.trained
+    if (_overlap(layout, home[model]) or call.source) and not settled:
         reads.append(("weights", model))
-    if layout != home[model]:
+    if layout != home[model] and not call.base_only:
         reads.append(("copy", model, layout))
+    if layout != home[model] and model in graph.adapted:
+        reads.append(("base", model, layout))
     if call.updates:
         writes += [("weights", call.model), ("optimizer", call.model)]
     communicates = layout.tp * layout.pp > 1 or (call.kind is Kind.TRAIN and layout.dp > 1)
@@ -194,11 +213,11 @@ def _beside_training(action: Action, home: dict[str, Layout]) -> bool:
     return action.lag > 0 and not _overlap(action.layout, home[action.model])
 
 
-def _copy_users(graph: Graph, calls: list[Action], home: dict[str, Layout]) -> list[list[int]]:
+def _copy_users(graph: Graph, calls: list[Action]) -> list[list[int]]:
     """For each copy of one version of a model, the positions of the calls that share it."""
     users: dict[Hashable, list[int]] = defaultdict(list)
     for position, action in enumerate(calls):
-        if action.model and action.layout != home[action.model]:
+        if action.model and ("copy", action.model, action.layout) in action.reads:
             after_update = graph.updated.get(action.model) in graph.ancestors[action.call]
             users[action.model, action.layout, after_update].append(position)
     return list(users.values())
@@ -233,6 +252,20 @@ def _host_move(
         model=model,
         layout=home[model],
         writes=(("optimizer" if model in graph.trained else "weights", model),),
+    )
+
+
+def _base_move(verb: Verb, served: Action, base: Base) -> Action:
+    return Action(
+        name=f"{verb} base of {base.call}",
+        verb=verb,
+        call=served.call,
+        lanes=(Lane.LINK,),
+        devices=tuple(base.layout.devices),
+        model=base.model,
+        layout=base.layout,
+        moves_base=True,
+        writes=(("base", base.model, base.layout),),
     )
 
 

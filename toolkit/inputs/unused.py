@@ -46,7 +46,9 @@ def unused_in_plan(plan: Plan, graph: Graph) -> Iterator[str]:
             yield _sentence([f"the plan's recompute for {name}"], "only training recomputes")
         if placement.cache_tokens and call.kind is not Kind.GENERATE:
             yield _sentence([f"the plan's cache_tokens for {name}"], "only generation has a cache")
-        if placement.offload and (home := graph.home_call(call.model or "")) != name:
+        home = graph.home_call(call.model or "")
+        own_base = call.model in graph.adapted and placement.layout != plan.calls[home].layout
+        if placement.offload and home != name and not own_base:
             yield _sentence([f"the plan's offload for {name}"], f"it is read from {home}")
 
 
@@ -70,7 +72,7 @@ def _of_models(config: Config, graph: Graph) -> Iterator[Rule]:
     for model in config.models:
         # A model without a path of its own starts from the actor's.
         lends = model == "actor" and {None, config.models["actor"].path} & set(paths.values())
-        if model not in graph.models and not lends:
+        if model not in graph.roles and not lends:
             yield f"{graph.name} has no {model} model in this run", [f"models.{model}."]
         if model not in graph.trained:
             yield f"{graph.name} does not train that model", [f"models.{model}.lr"]
@@ -150,7 +152,7 @@ def _of_training(config: Config, graph: Graph) -> Iterator[Rule]:
         yield f"{graph.name} has no KL penalty{instead}", ["train.kl_coef", "algorithm.kl_coef"]
     if config.algorithm.get("kl_coef", config.train.kl_coef) != config.train.kl_coef:
         yield "algorithm.kl_coef takes its place", ["train.kl_coef"]
-    if "ref" not in graph.models and any(call.model == "ref" for call in graph.left_out.values()):
+    if "ref" not in graph.roles and any(call.model == "ref" for call in graph.left_out.values()):
         yield "without a KL penalty no reference runs", ["train.ref_ema", "algorithm.kl_target"]
     if config.algorithm["module"] == "runtime.algorithms.cispo":
         yield "CISPO has only algorithm.ratio_cap", ["algorithm.clip", "algorithm.clip_high"]

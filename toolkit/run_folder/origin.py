@@ -74,7 +74,7 @@ def with_inherited(config: Config, run: Run | None = None) -> Config:
     else:
         return config
     models = dict(config.models)
-    for role in {"actor"} | {"ref", *build_graph(source).updated} & {*build_graph(config).models}:
+    for role in {"actor"} | {"ref", *build_graph(source).updated} & {*build_graph(config).roles}:
         own, theirs = models[role], source.models.get(role, Model())
         follows_actor = role != "actor" and theirs.path == source.models["actor"].path
         if not own.path and not follows_actor:
