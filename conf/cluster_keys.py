@@ -22,6 +22,9 @@ class Cluster:
     """The GPU's model, for `profile=datasheet` and the cache."""
     device_memory_gb: float | None = key(None, Tag.REPLAN, above=0)
     """Memory of one device, in GB of 10^9 bytes. Unset: the profile's."""
+    host_memory_gb: float | None = key(None, Tag.REPLAN, above=0)
+    """Host memory of one node, which plans must fit in. Unset: as Slurm or this machine says, or
+    2,000 for GPUs that are only named."""
     threads: int | None = key(None, Tag.REPLAN | Tag.PROFILE, min=1)
     """Compute threads of a rank. Unset: its share of the cores."""
     allocation: str = key("auto", Tag.JOB | Tag.SLURM, choices=("auto", "new", "current"))
@@ -45,7 +48,8 @@ class Cluster:
     cpus_per_device: int | None = key(None, Tag.PROFILE, min=1)
     """CPUs asked for each rank. Unset: its threads, or a GPU's share of a node."""
     memory_gb: float | None = key(None, Tag.JOB | Tag.SLURM, min=0)
-    """Host memory asked for each node; 0 sends no request. Unset: predicted."""
+    """Host memory asked for each node, which plans must fit in; 0 sends no request. Unset:
+    predicted."""
     mpi: str | None = key(None, Tag.JOB | Tag.SLURM)
     """The plugin for `srun --mpi`. Unset: to suit the MPI library."""
     sbatch_args: list[str] = key([], Tag.SLURM)

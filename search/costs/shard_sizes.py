@@ -7,8 +7,9 @@ from typing import Literal
 
 import numpy as np
 
+from search.costs.curve import Numbers
 from search.plan.model.param import Param
-from search.plan.model.spec import ModelSpec
+from search.plan.model.spec import Layer, ModelSpec
 from search.plan.placement import Layout
 from search.plan.shards import stage_layers
 from search.plan.sizes import BUCKET_ALIGNMENT
@@ -74,24 +75,92 @@ def by_stage(spec: ModelSpec, figure: Figure, tp: int, pp: int) -> np.ndarray:
     return np.array([layers.sum(axis=0) for layers in stages])
 
 
-@lru_cache(maxsize=4096)
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ShardElements:
+    """What ranks hold, by kind. Each is [stages, ep ranks, tp ranks], or one layer's number."""
+
+    # Trained. Gradients are reduced, and the optimizer's state is sharded, over dp and over edp.
+    dense: Numbers
+    experts: Numbers
+    frozen: Numbers
+    # The trained elements whose optimizer state a rank keeps.
+    owned: Numbers
+
+    @property
+    def trained(self) -> Numbers:
+        return self.dense + self.experts
+
+    @property
+    def total(self) -> Numbers:
+        return self.dense + self.experts + self.frozen
+
+
+def shard_elements(spec: ModelSpec, layout: Layout, *, padded: bool = False) -> ShardElements:
+    """With the embedding and the head. `padded` bounds the buffers, whose buckets dp divides."""
+    kinds = _stage_elements(spec, layout.tp, layout.pp, layout.ep)
+    if padded:
+        # Each kind has a bucket for each layer, and at most three more.
+        each = (len(spec.layers) // layout.pp + 4) * BUCKET_ALIGNMENT
+        replicas = layout.dp, layout.degree("edp"), layout.dp * (2 if spec.experts else 1)
+        kinds = [own + each * n * own.any() for own, n in zip(kinds, replicas, strict=True)]
+    return _by_kind(*kinds, layout)
+
+
+def layer_elements(spec: ModelSpec, layout: Layout) -> ShardElements:
+    """Of each kind, the most that a rank has in one layer."""
+    layers = [_layer_elements(layer, layout.tp, layout.ep) for layer in spec.distinct_layers]
+    return _by_kind(*np.max(layers, axis=(0, 2, 3)).tolist(), layout)
+
+
+def by_device(held: np.ndarray, layout: Layout) -> np.ndarray:
+    """[stages, ep ranks, tp ranks], as a value for each of the layout's devices."""
+    return np.repeat(held[:, None], layout.degree("edp"), axis=1).ravel()
+
+
 def elements(spec: ModelSpec, tp: int, pp: int) -> np.ndarray:
-    """[stages, tp ranks]: the parameters' elements, with the embedding and the head."""
-    held, table = by_stage(spec, "elements", tp, pp).copy(), spec.embedding.table
-    held[0] += _held(table, tp)
-    held[-1] += sum(_held(param, tp) for param in spec.head_params if pp > 1 or param != table)
-    return held
-
-
-def padding(spec: ModelSpec, layout: Layout) -> int:
-    """At most: a buffer has a bucket for each layer and three more, each of which dp divides."""
-    return (len(spec.layers) // layout.pp + 4) * layout.dp * BUCKET_ALIGNMENT
+    """[stages, tp ranks]: all parameters' elements, without expert parallelism."""
+    return _stage_elements(spec, tp, pp, 1).sum(axis=(0, 2))
 
 
 def parameters(spec: ModelSpec) -> int:
     return int(elements(spec, 1, 1).item())
 
 
-def _held(param: Param, tp: int) -> np.ndarray:
-    rows = [len(param.own_rows(tp=(tp, rank))) for rank in range(tp)]
-    return np.array(rows) * prod(param.shape[1:])
+def trained_parameters(spec: ModelSpec) -> int:
+    return int(shard_elements(spec, Layout()).trained.item())
+
+
+def _by_kind(dense: Numbers, experts: Numbers, frozen: Numbers, layout: Layout) -> ShardElements:
+    owned = dense / layout.dp + experts / layout.degree("edp")
+    return ShardElements(dense=dense, experts=experts, frozen=frozen, owned=owned)
+
+
+@lru_cache(maxsize=4096)
+def _stage_elements(spec: ModelSpec, tp: int, pp: int, ep: int) -> np.ndarray:
+    """[kinds, stages, ep ranks, tp ranks]"""
+    distinct = {layer: _layer_elements(layer, tp, ep) for layer in spec.distinct_layers}
+    layers, table = [distinct[layer] for layer in spec.layers], spec.embedding.table
+    held = np.zeros((3, pp, ep, tp), np.int64)
+    for stage in range(pp):
+        held[:, stage] = sum(layers[n] for n in stage_layers(spec, pp, stage))
+    held[:, 0] += _held([table], tp, ep)
+    held[:, -1] += _held([each for each in spec.head_params if pp > 1 or each != table], tp, ep)
+    return held
+
+
+@lru_cache(maxsize=4096)
+def _layer_elements(layer: Layer, tp: int, ep: int) -> np.ndarray:
+    return _held(layer.params, tp, ep)
+
+
+def _held(params: list[Param], tp: int, ep: int) -> np.ndarray:
+    """[kinds, ep ranks, tp ranks], with the kinds in the order of `ShardElements`."""
+    held = np.zeros((3, ep, tp), np.int64)
+    for param in params:
+        rows = [
+            [len(param.own_rows(tp=(tp, tp_rank), ep=(ep, ep_rank))) for tp_rank in range(tp)]
+            for ep_rank in range(ep if "ep" in param.split else 1)
+        ]
+        kind = int(param.replicas == "edp") if param.trainable else 2
+        held[kind] += np.array(rows) * prod(param.shape[1:])
+    return held

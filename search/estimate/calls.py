@@ -6,7 +6,7 @@ from functools import lru_cache
 from math import inf
 
 from search.costs import constants as const
-from search.costs.shard_sizes import elements
+from search.costs.shard_sizes import shard_elements
 from search.estimate.generation import generation_options
 from search.estimate.options import Options, Pinned
 from search.estimate.passes import inference_options, training_options
@@ -78,7 +78,7 @@ class Prices:
     def weight_update(self, call: Call, layout: Layout) -> float:
         """A call that takes no samples, such as the reference's EMA."""
         profile = self._problem.profile
-        held = elements(self._problem.spec(call), layout.tp, layout.pp).max()
+        held = shard_elements(self._problem.spec(call), layout).total.max()
         moved = float(held) * const.WEIGHT_UPDATE_MOVED
         return profile.overheads.action_seconds + moved / profile.rates.memory
 

@@ -10,10 +10,12 @@ import numpy as np
 from search.costs.curve import Curve
 from search.estimate.calls import Prices
 from search.estimate.candidate import Candidate
+from search.estimate.host_memory import HostMemory
 from search.estimate.options import Pinned
-from search.estimate.problem import Problem
+from search.estimate.problem import GB, Problem
 from search.estimate.resident_memory import ResidentMemory, span
 from search.estimate.timeline import Timeline, Timing
+from search.plan.bases import Base, bases_of
 from search.plan.graph import Kind
 from search.plan.placement import Layout
 from search.plan.schedule import Action, Lane, Verb, compile_schedule
@@ -34,9 +36,11 @@ class Estimate:
     used: np.ndarray
     # Bytes by device that decode graphs keep; `held` has them for all but the generate calls.
     graph_pools: np.ndarray
-    # By how much the fullest device is over its memory, as a share of it.
+    # What the fullest node's host needs.
+    host_bytes: float
+    # By how much the fullest device, or host, is over its memory, as a share of it.
     excess: float
-    # The same, summed over the actions.
+    # The same, summed over the actions and the host.
     overflow: float
 
     @property
@@ -60,6 +64,7 @@ class Estimator:
         self.problem, self.graph = problem, problem.graph
         self.resident = ResidentMemory(problem)
         self.prices = prices(problem, self.resident, pinned or {})
+        self.host = HostMemory(problem, self.resident)
         graph = self.graph
         self.index = {name: number for number, name in enumerate(graph.placed)}
         self.models = [graph.calls[name].model or "" for name in graph.placed]
@@ -112,6 +117,8 @@ class Estimator:
                     seconds[row] += self._swap_seconds(action.model, candidate, layout)
                 rounds[action.call] = seconds[row]
         over = np.maximum(0, used.max(axis=1) - self.resident.usable) / self.problem.memory_bytes
+        host = float(np.sum(list(self.host.parts(candidate, used).values()), axis=0).max())
+        over = np.append(over, max(0.0, host / (self.problem.host_limit.gb * GB) - 1))
         timing = timeline.run(seconds, busy, self.contention)
         if timing.step_seconds < self.prices.scoring_seconds:
             timing = replace(timing, step_seconds=self.prices.scoring_seconds)
@@ -123,6 +130,7 @@ class Estimator:
             held=held,
             used=used,
             graph_pools=pools,
+            host_bytes=host,
             excess=float(over.max()),
             overflow=float(over.sum()),
         )
@@ -135,12 +143,20 @@ class Estimator:
             for name, layout in layouts
         }
 
+    def bases(self, candidate: Candidate) -> tuple[Base, ...]:
+        return bases_of(self.graph, candidate.layouts, candidate.offload)
+
+    def offloadable(self, candidate: Candidate) -> list[int]:
+        """The calls whose `offload` is read: the homes, and the first on each LoRA base."""
+        return [*self.home.values(), *(self.index[base.call] for base in self.bases(candidate))]
+
     def decodes(self, action: Action) -> bool:
         return action.call in self._generating and action.verb is Verb.CALL
 
     def layout_of(self, action: Action, candidate: Candidate) -> Layout:
         """A timeline serves many candidates, so its own actions' layouts may be another's."""
-        if action.verb in (Verb.OFFLOAD, Verb.RELOAD) or action.call not in self.index:
+        moves_home = action.verb in (Verb.OFFLOAD, Verb.RELOAD) and not action.moves_base
+        if moves_home or action.call not in self.index:
             return candidate.layouts[self.home[self.graph.calls[action.call].model or ""]]
         return candidate.layouts[self.index[action.call]]
 
@@ -158,10 +174,21 @@ class Estimator:
             return seconds, transfer.busy
         if action.verb is Verb.CALL:
             seconds = self.prices.weight_update(self.graph.calls[action.call], layout)
+        elif action.moves_base:
+            size = float(self._base(action, candidate).max()) * (action.verb is Verb.RELOAD)
+            seconds = self.problem.profile.overheads.action_seconds
+            seconds += size / self.problem.profile.rates.host
+            seconds += self.problem.mapping_seconds(size) * (action.call in self._generating)
         else:
             outward = action.verb is Verb.OFFLOAD
             seconds = self.prices.host_move(action.model, layout, outward=outward)
         return seconds, len(layout.devices)
+
+    def _base(self, action: Action, candidate: Candidate) -> np.ndarray:
+        """By device: the frozen weights that an action moves to or from the host."""
+        bases, place = self.bases(candidate), (action.model, self.layout_of(action, candidate))
+        base = next(each for each in bases if (each.model, each.layout) == place)
+        return self.resident.base(base, candidate.layouts[self.home[base.model]], bases)
 
     def _swap_seconds(self, model: str, candidate: Candidate, layout: Layout) -> float:
         """A round first moves a second copy to the address that its CUDA graphs know."""
@@ -177,6 +204,9 @@ class Estimator:
             total = total + resident.weights(model, layout) + resident.state(model, layout)
             if candidate.offload[home]:
                 total -= resident.movable(model, layout)
+        for base in (bases := self.bases(candidate)):
+            if not base.offload:
+                total += resident.base(base, candidate.layouts[self.home[base.model]], bases)
         return total
 
     def _fillings(self, candidate: Candidate, timeline: Timeline) -> np.ndarray:
@@ -185,7 +215,9 @@ class Estimator:
             action = timeline.actions[number]
             assert action.model
             home = candidate.layouts[self.home[action.model]]
-            if action.verb is Verb.RELOAD:
+            if action.moves_base:
+                fillings[row] = self._base(action, candidate)
+            elif action.verb is Verb.RELOAD:
                 fillings[row] = self.resident.movable(action.model, home)
             else:
                 fillings[row] = self.resident.copy(

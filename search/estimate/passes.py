@@ -6,7 +6,7 @@ import numpy as np
 
 from search.costs import constants as const
 from search.costs.curve import Numbers
-from search.costs.shard_sizes import elements, padding
+from search.costs.shard_sizes import layer_elements, shard_elements
 from search.estimate.batches import MicroBatches, SampleStats
 from search.estimate.options import Options, Pinned, choices
 from search.estimate.stages import StageCosts
@@ -162,10 +162,10 @@ def _head_bytes(stages: StageCosts, batches: MicroBatches, each: float) -> Numbe
 def update_seconds(stages: StageCosts, block_backward: Numbers) -> tuple[Numbers, Numbers]:
     """An optimizer step: its computation, and the traffic that the backward pass does not hide."""
     layout, spec, traffic, costs = stages.layout, stages.spec, stages.traffic, stages.costs
-    held = int(elements(spec, layout.tp, layout.pp).max())
-    computing = held * (costs.clear_seconds + costs.update_seconds / layout.dp)
-    layers, block = int(stages.layers[0]), stages.widths.layer_elements
-    rest, size = max(0, held - layers * block), stages.element_bytes
+    own = shard_elements(spec, layout)
+    computing = (own.trained * costs.clear_seconds + own.owned * costs.update_seconds).max()
+    layers, block = int(stages.layers[0]), layer_elements(spec, layout).dense
+    rest, size = max(0, int(own.dense.max()) - layers * block), stages.element_bytes
 
     scatter = traffic.dp("reduce_scatter", 4 * block)
     # CPU ranks move the bytes themselves, so only the wait for a link between nodes can be hidden.
@@ -176,7 +176,7 @@ def update_seconds(stages: StageCosts, block_backward: Numbers) -> tuple[Numbers
     waiting += traffic.dp("all_gather", size * rest) + traffic.whole("all_reduce", 24)
     if shared := _shared_key_bytes(stages):
         waiting += layers * traffic.tp("all_reduce", shared)
-    if spec.tied and layout.pp > 1:
+    if _sums_tied_table(stages):
         waiting += traffic.between_ends(4 * stages.widths.vocab * spec.hidden / layout.dp)
     return computing, waiting
 
@@ -199,9 +199,7 @@ def _training_memory(
     others = (np.where(partly[:, None], slots, in_flight) - 1) * saved.max(axis=0)
     passes = (saved + working).max(axis=0) + others
     exchanged = batches.max_tokens[:, None] * stages.token_bytes * (1 if layout.pp == 1 else 3)
-    gradients = 4 * (
-        elements(stages.spec, layout.tp, layout.pp).max(axis=1) + padding(stages.spec, layout)
-    )
+    gradients = 4 * shard_elements(stages.spec, layout, padded=True).trained.max(axis=(1, 2))
     return gradients + exchanged + np.maximum(passes, _temporaries(stages)[-1])
 
 
@@ -242,19 +240,25 @@ def _temporaries(stages: StageCosts) -> tuple[float, float, float]:
     """Bytes that do not grow with tokens: in the backward pass of a block, for reducing gradients
     meanwhile, and after the pass.
     """
-    layout, spec, own = stages.layout, stages.spec, stages.widths
-    table = own.vocab * spec.hidden
+    layout, spec = stages.layout, stages.spec
+    table = stages.widths.vocab * spec.hidden * spec.embedding.table.trainable
+    block = layer_elements(spec, layout).trained
     by_block = _shared_key_bytes(stages)
-    afterwards = 4.0 * table / layout.dp if spec.tied and layout.pp > 1 else 0.0
+    afterwards = 4.0 * table / layout.dp if _sums_tied_table(stages) else 0.0
     reducing = 0.0
     if stages.profile.device == "cpu":
         # Gloo receives the others' parts of two buckets before it adds them.
         share = 4 * (layout.dp - 1) / layout.dp
         head = 0 if spec.scores or spec.tied else table
-        reducing = share * (own.layer_elements + max(own.layer_elements, head))
-        afterwards = max(afterwards, share * (table + own.layer_elements))
+        reducing = share * (block + max(block, head))
+        afterwards = max(afterwards, share * (table + block))
     afterwards += (by_block + reducing) * (by_block > 0)
     return by_block, reducing, afterwards
+
+
+def _sums_tied_table(stages: StageCosts) -> bool:
+    """Whether the first stage and the last add up their gradients of one embedding."""
+    return stages.spec.tied and stages.layout.pp > 1 and stages.spec.embedding.table.trainable
 
 
 def _shared_key_bytes(stages: StageCosts) -> int:

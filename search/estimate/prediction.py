@@ -1,18 +1,13 @@
 """Turns an estimate into a whole plan with its prediction, and says where the memory goes."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from search.costs import constants as const
-from search.costs.shard_sizes import parameters
 from search.estimate.estimator import Estimate, Estimator
 from search.estimate.evaluation import evaluation_seconds
 from search.estimate.problem import GB
-from search.estimate.resident_memory import span
-from search.plan.graph import Call, Kind
-from search.plan.placement import Layout
 from search.plan.plan import Plan, Prediction
 
 
@@ -73,16 +68,24 @@ def fullest(estimator: Estimator, estimate: Estimate) -> Peak:
     )
 
 
+def fullest_host(estimator: Estimator, estimate: Estimate) -> dict[str, float]:
+    """GB by what it holds, on the node that needs the most."""
+    parts = estimator.host.parts(estimate.candidate, estimate.used)
+    node = np.sum(list(parts.values()), axis=0).argmax()
+    return {name: float(each[node]) / GB for name, each in parts.items() if each[node] > 1}
+
+
 def _predict(estimator: Estimator, estimate: Estimate) -> Prediction:
     actions, timing = estimate.timeline.actions, estimate.timing
     used = estimator.resident.with_reserve(estimate.used) / GB
     begin = min(s for action, s in zip(actions, timing.starts, strict=True) if not action.ahead)
     times = list(zip(actions, timing.starts, timing.ends, strict=True))
     rounds = [end - start for action, start, end in times if estimator.decodes(action)]
+    saved = estimator.host.saved(estimate.candidate.layouts)
     return Prediction(
         step_seconds=timing.step_seconds,
-        save_seconds=_save_seconds(estimator, estimate),
-        host_memory_gb_per_node=_host_memory_gb(estimator, estimate),
+        save_seconds=1 + float(saved.max()) / const.STORAGE_RATE,
+        host_memory_gb_per_node=estimate.host_bytes / GB,
         peak_memory_gb=used.max(axis=0).tolist(),
         starts={action.name: start - begin for action, start, _ in times},
         seconds={action.name: end - start for action, start, end in times},
@@ -97,56 +100,3 @@ def _predict(estimator: Estimator, estimate: Estimate) -> Prediction:
         eval_seconds=evaluation_seconds(estimator, estimate),
         eval_every_steps=estimator.problem.config.eval.every_steps,
     )
-
-
-def _saved_bytes(estimator: Estimator, estimate: Estimate) -> np.ndarray:
-    """By device: its share of the fp32 weights and moments, and of the begun answers."""
-    problem, saved = estimator.problem, np.zeros(estimator.problem.devices)
-    for model in estimator.graph.updated:
-        held = estimator.resident.weights(model, estimate.candidate.layouts[estimator.home[model]])
-        each = 12 if model in estimator.graph.trained else 4
-        saved += each * parameters(problem.specs[model]) * held / held.sum()
-    # The begun answers, as many as expected, by the devices that sampled them.
-    for call, layout in _generating(estimator, estimate):
-        samples = problem.samples(call)
-        limits = estimator.graph.staleness.limits(samples.responses.max)[1:]
-        tokens = sum(np.minimum(samples.responses.quantiles, each).mean() for each in limits)
-        saved[span(layout)] += const.STORED_TOKEN_BYTES * samples.count * tokens / layout.size
-    return saved
-
-
-def _generating(estimator: Estimator, estimate: Estimate) -> Iterator[tuple[Call, Layout]]:
-    for name, layout in zip(estimator.graph.placed, estimate.candidate.layouts, strict=True):
-        if (call := estimator.graph.calls[name]).kind is Kind.GENERATE:
-            yield call, layout
-
-
-def _save_seconds(estimator: Estimator, estimate: Estimate) -> float:
-    by_node = _saved_bytes(estimator, estimate).reshape(-1, estimator.problem.devices_per_node)
-    return 1 + float(by_node.sum(axis=1).max()) / const.STORAGE_RATE
-
-
-def _host_memory_gb(estimator: Estimator, estimate: Estimate) -> float:
-    problem, graph, candidate = estimator.problem, estimator.graph, estimate.candidate
-    held = _saved_bytes(estimator, estimate) + problem.profile.overheads.process_gb * GB
-    for model, home in estimator.home.items():
-        if candidate.offload[home]:
-            held += estimator.resident.movable(model, candidate.layouts[home])
-    if problem.profile.device == "cpu":
-        held += estimate.used.max(axis=0)
-    # Two steps' samples, which one node may hold both as their maker and as their reader.
-    samples = sum(
-        4 * len(call.writes) * problem.samples(call).count * problem.samples(call).responses.max
-        for call in graph.calls.values()
-        if call.writes
-    )
-    begun = 0
-    for call, layout in _generating(estimator, estimate):
-        own = problem.samples(call).part(layout.dp)
-        limits = graph.staleness.limits(own.responses.max)
-        # Each rank has its replica's round in the engine. Begun answers are also stored, and are
-        # copied to be sent or saved.
-        held[span(layout)] += const.ENGINE_TOKEN_BYTES * own.count * sum(limits)
-        begun += 2 * const.STORED_TOKEN_BYTES * problem.samples(call).count * sum(limits[1:])
-    by_node = held.reshape(-1, problem.devices_per_node).sum(axis=1)
-    return float(by_node.max() + 4 * samples + begun) / GB

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Protocol
+from math import inf
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -73,6 +74,24 @@ class Calibration:
     dropped_share: float = 0.0
 
 
+class HostLimit(NamedTuple):
+    """A node's host memory, and who says so."""
+
+    gb: float = inf
+    source: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeSize:
+    """What the job's nodes have, where the config does not say."""
+
+    memory: HostLimit = HostLimit()
+    # All the nodes are one machine, and divide that memory.
+    one_machine: bool = False
+    # The most devices that a node could give.
+    devices: int | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Problem:
     """A job to plan: its settings, graph, models, hardware profile and data."""
@@ -83,6 +102,7 @@ class Problem:
     profile: Profile
     data: DataLengths | None = None
     calibration: Calibration = Calibration()
+    node_size: NodeSize = NodeSize()
     # By call: its traced working memory over the closed forms', where a plan did not fit after all.
     memory_factors: dict[str, float] = field(default_factory=dict)
     _costs: dict[tuple[str, int], LayerCosts] = field(default_factory=dict, init=False)
@@ -110,6 +130,16 @@ class Problem:
             return profile.memory_gb * GB
         each = profile.memory_gb / (self.devices if profile.one_host else self.devices_per_node)
         return max(each - profile.overheads.process_gb, each / 10) * GB
+
+    @cached_property
+    def host_limit(self) -> HostLimit:
+        """What a node has, or the job asks for if that is less."""
+        cluster, had = self.config.cluster, self.node_size.memory
+        if cluster.host_memory_gb:
+            had = HostLimit(cluster.host_memory_gb, "cluster.host_memory_gb")
+        elif self.node_size.one_machine:
+            had = had._replace(gb=had.gb / cluster.nodes)
+        return min(had, HostLimit(cluster.memory_gb or inf, "cluster.memory_gb"))
 
     @cached_property
     def prompts(self) -> Lengths:
@@ -187,13 +217,13 @@ class Problem:
 
     def spec(self, call: Call) -> ModelSpec:
         assert call.model
-        return self.specs[call.model]
+        return self.specs[call.model].base if call.base_only else self.specs[call.model]
 
     def costs(self, call: Call, tp: int) -> LayerCosts:
         assert call.model
-        if (call.model, tp) not in self._costs:
-            self._costs[call.model, tp] = layer_costs(self.profile, self.spec(call), tp)
-        return self._costs[call.model, tp]
+        if (call.name, tp) not in self._costs:
+            self._costs[call.name, tp] = layer_costs(self.profile, self.spec(call), tp)
+        return self._costs[call.name, tp]
 
     def _samples_of(self, call: Call) -> SampleStats:
         rows, per_row = self.rows(call), call.samples_per_row

@@ -4,8 +4,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from search.costs.shard_sizes import elements, padding
+from search.costs.shard_sizes import ShardElements, by_device, shard_elements
 from search.estimate.problem import GB, Problem
+from search.plan.bases import Base, holder
 from search.plan.graph import Call, Kind
 from search.plan.placement import Layout
 from search.plan.shards import shares_memory
@@ -23,6 +24,7 @@ class ResidentMemory:
         remember = lru_cache(maxsize=2048)
         self.weights, self.state = remember(self._weights), remember(self._state)
         self.copy, self.movable = remember(self._copy), remember(self._movable)
+        self.base = remember(self._base)
         self.communicators = remember(self._communicators)
         self._groups = remember(self._group_numbers)
 
@@ -33,10 +35,11 @@ class ResidentMemory:
     def room_alone(self, call: Call, layout: Layout) -> np.ndarray:
         """By stage: the working memory of a call that shares its devices with nothing."""
         assert call.model
-        each = self._problem.profile.element_bytes
-        state = self._state_bytes(call.model, layout) if call.kind is Kind.TRAIN else 0
-        held = elements(self._problem.spec(call), layout.tp, layout.pp).max(axis=1)
-        return self.usable - held * (each + state)
+        own = shard_elements(self._problem.spec(call), layout)
+        held = own.total * self._problem.profile.element_bytes
+        if call.kind is Kind.TRAIN:
+            held = held + self._state_bytes(call.model, own)
+        return self.usable - held.max(axis=(1, 2))
 
     def _movable(self, model: str, home: Layout) -> np.ndarray:
         """What offload moves to the host."""
@@ -58,30 +61,42 @@ class ResidentMemory:
         return size * (1 + (numbers[1:] != numbers[:-1]).sum(axis=0))
 
     def _weights(self, model: str, layout: Layout) -> np.ndarray:
-        spec = self._problem.specs[model]
-        by_stage = elements(spec, layout.tp, layout.pp) + padding(spec, layout)
-        held = np.zeros(self._problem.devices)
-        held[span(layout)] = np.repeat(by_stage, layout.dp, axis=0).ravel()
-        return held * self._problem.profile.element_bytes
+        own = shard_elements(self._problem.specs[model], layout, padded=True)
+        return self._spread(own.total * self._problem.profile.element_bytes, layout)
 
     def _state(self, model: str, home: Layout) -> np.ndarray:
-        ratio = self._state_bytes(model, home) / self._problem.profile.element_bytes
-        return self.weights(model, home) * ratio
+        own = shard_elements(self._problem.specs[model], home, padded=True)
+        return self._spread(self._state_bytes(model, own), home)
 
-    def _state_bytes(self, model: str, home: Layout) -> float:
-        """For each weight: AdamW's moments, and an fp32 master or moving average."""
+    def _state_bytes(self, model: str, own: ShardElements) -> np.ndarray:
+        """AdamW's moments, and fp32 masters or a moving average."""
         exact = 4 if self._problem.profile.element_bytes < 4 else 0
         if model in self._problem.graph.trained:
-            return (8 + exact) / home.dp
-        return exact if model in self._problem.graph.updated else 0
+            return own.owned * (8 + exact)
+        return own.total * exact * (model in self._problem.graph.updated)
 
     def _copy(self, model: str, home: Layout, copy: Layout) -> np.ndarray:
-        held = self.weights(model, copy)
-        if (home.tp, home.pp) != (copy.tp, copy.pp):
-            return held
-        held = held.copy()
-        held[[device for device in copy.devices if shares_memory(home, copy, device)]] = 0
+        """What a reallocation fills. With LoRA that is the adapters."""
+        own = shard_elements(self._problem.specs[model], copy, padded=True)
+        held = self._spread(own.trained * self._problem.profile.element_bytes, copy)
+        if (home.tp, home.pp) == (copy.tp, copy.pp):
+            held[[device for device in copy.devices if shares_memory(home, copy, device)]] = 0
         return held
+
+    def _base(self, base: Base, home: Layout, bases: tuple[Base, ...]) -> np.ndarray:
+        """One of a plan's `bases`, on the devices where no other layout's serves as it."""
+        layout = base.layout
+        own = shard_elements(self._problem.specs[base.model].base, layout, padded=True)
+        held = self._spread(own.total * self._problem.profile.element_bytes, layout)
+        others = (home, *(each.layout for each in bases if each != base))
+        if any((each.tp, each.pp) == (layout.tp, layout.pp) for each in others):
+            held[[n for n in layout.devices if holder(base, home, bases, n) != layout]] = 0
+        return held
+
+    def _spread(self, held: np.ndarray, layout: Layout) -> np.ndarray:
+        everywhere = np.zeros(self._problem.devices)
+        everywhere[span(layout)] = by_device(held, layout)
+        return everywhere
 
     def _group_numbers(self, layout: Layout, trains: bool) -> np.ndarray:
         """For each kind of group, a number that names the device's set of ranks; 0 is the world."""

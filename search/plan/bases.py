@@ -42,6 +42,8 @@ def with_base_as_reference(calls: list[Call], config: Config) -> list[Call]:
 
 def bases_of(graph: Graph, layouts: Sequence[Layout], offload: Sequence[bool]) -> tuple[Base, ...]:
     """From the placed calls' layouts and `offload`. Those that stay on the devices come first."""
+    if not graph.adapted:
+        return ()
     found: dict[tuple[str, Layout], Base] = {}
     for name, layout, away in zip(graph.placed, layouts, offload, strict=True):
         model = graph.calls[name].model or ""

@@ -1,0 +1,101 @@
+"""What a plan needs of each node's host memory."""
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from search.costs import constants as const
+from search.costs.shard_sizes import by_device, shard_elements, trained_parameters
+from search.estimate.candidate import Candidate
+from search.estimate.problem import GB, Problem
+from search.estimate.resident_memory import ResidentMemory, span
+from search.plan.bases import bases_of
+from search.plan.graph import Kind
+from search.plan.placement import Layout
+
+
+class HostMemory:
+    """Its arrays give bytes for every node, and must not be changed."""
+
+    def __init__(self, problem: Problem, resident: ResidentMemory) -> None:
+        self._problem, self._graph, self._resident = problem, problem.graph, resident
+        graph = problem.graph
+        self._home = {model: graph.placed.index(graph.home_call(model)) for model in graph.models}
+        calls = [graph.calls[name] for name in graph.placed]
+        self._generating = [n for n, call in enumerate(calls) if call.kind is Kind.GENERATE]
+        each = problem.devices_per_node * problem.profile.overheads.process_gb * GB
+        self._processes = np.full(problem.config.cluster.nodes, each)
+        self._samples = np.full(problem.config.cluster.nodes, float(self._sample_bytes()))
+        # The last checkpoint is written from where the weights are.
+        config = problem.config
+        periodic = config.checkpoint.every_steps or config.checkpoint.every_minutes
+        self._snapshots = bool(config.train.steps and (periodic or config.checkpoint.keep_best))
+        remember = lru_cache(maxsize=2048)
+        self._saved_model, self._answers = remember(self._model_share), remember(self._round)
+
+    def parts(self, candidate: Candidate, used: np.ndarray) -> dict[str, np.ndarray]:
+        """By what it holds. `used` is the devices' memory, [actions, devices]."""
+        layouts = candidate.layouts
+        rounds = (self._answers(call, layouts[call])[1] for call in self._generating)
+        parts = {
+            "processes": self._processes,
+            "offloaded": self._by_node(np.sum(list(self._offloaded(candidate)), axis=0)),
+            "a checkpoint's snapshot": self.saved(layouts) * self._snapshots,
+            "samples": sum(rounds, self._samples),
+        }
+        if self._problem.profile.device == "cpu":
+            parts["the ranks' tensors"] = self._by_node(used.max(axis=0))
+        return parts
+
+    def saved(self, layouts: Sequence[Layout]) -> np.ndarray:
+        """A node's share of a checkpoint: fp32 weights and moments, and begun answers."""
+        models = (self._saved_model(m, layouts[self._home[m]]) for m in self._graph.updated)
+        answers = (self._answers(call, layouts[call])[0] for call in self._generating)
+        return sum((*models, *answers), 0 * self._samples)
+
+    def _offloaded(self, candidate: Candidate) -> Iterator[np.ndarray]:
+        """By device. The host keeps its room also while the devices hold the contents."""
+        layouts = candidate.layouts
+        yield np.zeros(self._problem.devices)
+        for model, home in self._home.items():
+            if candidate.offload[home]:
+                yield self._resident.movable(model, layouts[home])
+        for base in (bases := bases_of(self._graph, layouts, candidate.offload)):
+            if base.offload:
+                yield self._resident.base(base, layouts[self._home[base.model]], bases)
+
+    def _model_share(self, model: str, home: Layout) -> np.ndarray:
+        spec, shares = self._problem.specs[model], np.zeros(self._problem.devices)
+        shares[span(home)] = by_device(shard_elements(spec, home).owned, home)
+        each = 12 if model in self._graph.trained else 4
+        return self._by_node(each * trained_parameters(spec) * shares / shares.sum())
+
+    def _round(self, call: int, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
+        """A generate call's begun answers, as many as expected. And its round in the engine, which
+        each rank has of its replica.
+        """
+        samples = self._problem.samples(self._graph.calls[self._graph.placed[call]])
+        limits = self._graph.staleness.limits(samples.responses.max)
+        tokens = sum(np.minimum(samples.responses.quantiles, each).mean() for each in limits[1:])
+        ranks = np.zeros(self._problem.devices)
+        ranks[span(layout)] = 1
+        stored = const.STORED_TOKEN_BYTES * samples.count * tokens / layout.size
+        engine = const.ENGINE_TOKEN_BYTES * samples.part(layout.dp).count * sum(limits)
+        return stored * self._by_node(ranks), engine * self._by_node(ranks)
+
+    def _sample_bytes(self) -> int:
+        """Two steps' samples, which one node may hold both as their maker and as their reader. And
+        begun answers, which are stored, and copied to be sent or saved.
+        """
+        size = 0
+        for call in (call for call in self._graph.calls.values() if call.writes):
+            samples = self._problem.samples(call)
+            size += 16 * len(call.writes) * samples.count * samples.responses.max
+            if call.kind is Kind.GENERATE:
+                begun = sum(self._graph.staleness.limits(samples.responses.max)[1:])
+                size += 2 * const.STORED_TOKEN_BYTES * samples.count * begun
+        return size
+
+    def _by_node(self, held: np.ndarray) -> np.ndarray:
+        return held.reshape(-1, self._problem.devices_per_node).sum(axis=1)
