@@ -61,7 +61,8 @@ def known(config: Config) -> Profile | None:
     if not (found := list(filter(None, map(read, paths)))):
         return None
     layers = {key: costs for each in reversed(found) for key, costs in each.layers.items()}
-    return replace(found[0], layers=layers)
+    kernels = {op: name for each in reversed(found) for op, name in each.kernels.items()}
+    return replace(found[0], layers=layers, kernels=kernels)
 
 
 def missing(profile: Profile | None, specs: Iterable[ModelSpec]) -> list[ModelSpec]:
@@ -81,7 +82,8 @@ def add(path: Path, profile: Profile) -> None:
     """Saves the profile, with the layers that the file already holds."""
     if earlier := read(path):
         layers, notes = earlier.layers | profile.layers, profile.notes or earlier.notes
-        profile = replace(profile, layers=layers, notes=notes)
+        kernels = earlier.kernels | profile.kernels
+        profile = replace(profile, layers=layers, notes=notes, kernels=kernels)
     profile.save(path)
 
 

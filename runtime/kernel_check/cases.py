@@ -10,12 +10,14 @@ from torch import Tensor
 
 from runtime.devices.device import Device
 from runtime.distributed.group import Group
+from runtime.kernels.dispatch import TokenDispatch, dispatch
 from runtime.kernels.rope import CacheWrite, QKNorm
 from runtime.kernels.sampling_params import SamplingParams
 from runtime.kernels.table import load
 from runtime.model.pack import pack
 from runtime.model.rope import rotation
-from search.plan.kernels import TWIN
+from search.plan.kernels import EXPERT_OPERATIONS, TWIN
+from search.plan.model.experts import Experts
 from search.plan.model.spec import ModelSpec
 
 # The largest error that passes, as a share of a result's largest value. Integers must be equal.
@@ -26,6 +28,8 @@ _SAMPLINGS = (
     SamplingParams(max_new_tokens=9, top_p=0.9),
     SamplingParams(max_new_tokens=9, temperature=1.3, top_k=20, top_p=0.8, min_new_tokens=4),
 )
+# Grouped matmuls are tried on so many of a rank's experts: all would fill much of its memory.
+_GROUPS = 3
 # Runs an implementation, forward and backward, and returns all that it computed.
 Trial = Callable[[Any], Sequence[Tensor]]
 
@@ -46,6 +50,13 @@ class KernelCase:
     # Rows to pack: a prompt's length, and its responses'.
     rows: tuple[tuple[int, tuple[int, ...]], ...] = ((70, (9, 1, 150)), (5, (30,)))
     samplings: tuple[SamplingParams, ...] = _SAMPLINGS
+    # Tokens for the grouped matmuls, which have other tiles as their groups grow.
+    loads: tuple[int, ...] = (7, 70, 700)
+
+    def uses(self, operation: str) -> bool:
+        """Whether the layer has the operation."""
+        mlp = self.spec.layers[self.layer].mlp
+        return operation not in EXPERT_OPERATIONS or isinstance(mlp, Experts)
 
     def error(self, operation: str, implementation: Any) -> float:
         """The distance from the twin, in tolerances: an implementation passes with at most 1."""
@@ -62,8 +73,9 @@ class KernelCase:
         ]
 
     def swiglu(self) -> Trial:
-        units = self.spec.layers[self.layer].mlp.own_units(self.tp, self.tp_rank)
-        gate_up = self._random(self.tokens, 2 * len(units)) * 2
+        mlp = self.spec.layers[self.layer].mlp
+        units = mlp.width if isinstance(mlp, Experts) else len(mlp.own_units(self.tp, self.tp_rank))
+        gate_up = self._random(self.tokens, 2 * units) * 2
         return lambda swiglu: _with_grads(lambda x: [swiglu(x)], gate_up)
 
     def rope(self) -> Trial:
@@ -152,6 +164,71 @@ class KernelCase:
 
         return trial
 
+    def route(self) -> Trial:
+        experts, given = self._experts, self._choices(self.tokens, self._experts.count)
+        logits = self._random(self.tokens, experts.count, dtype=torch.float32) * 4
+        logits[::2].round_()  # Ties.
+        given[::3] = -1
+
+        def run(route: Any, given: Tensor | None) -> list[Tensor]:
+            settings = experts.top_k, experts.renormalise, given
+            weights = _with_grads(lambda x: route(x, *settings)[:1], logits)
+            return [route(logits, *settings)[1], *weights]
+
+        return lambda route: run(route, None) + run(route, given)
+
+    def dispatch(self) -> Trial:
+        own = self._experts.own_experts(self.tp, self.tp_rank)
+
+        def run(dispatch: Any, tokens: int) -> list[Tensor]:
+            chosen = self._choices(tokens, self._experts.count)
+            groups, x = dispatch(chosen, own), self._random(tokens, self.spec.hidden)
+            y = self._random(len(groups.sources), self.spec.hidden)
+            weights = self._random(*chosen.shape, dtype=torch.float32)
+            rows, grad_x = _with_grads(lambda x: [groups.gather(x)], x)
+            out, grad_y, grad_weights = _with_grads(lambda *yw: [groups.combine(*yw)], y, weights)
+            by_row = _unpadded(groups, groups.sources[:, None], rows, grad_y)
+            return [groups.offsets, groups.places, *by_row, grad_x, grad_weights, out]
+
+        sizes = self.tokens, max(self.loads)
+        return lambda dispatch: [each for tokens in sizes for each in run(dispatch, tokens)]
+
+    def grouped_matmul(self) -> Trial:
+        experts, hidden = self._experts, self.spec.hidden
+        own = range(min(len(experts.own_experts(self.tp, self.tp_rank)), _GROUPS))
+        gate_up = self._random(len(own), 2 * experts.width, hidden).mul_(hidden**-0.5)
+        down = self._random(len(own), hidden, experts.width)
+
+        def trial(matmul: Any) -> list[Tensor]:
+            totals = [torch.zeros_like(each, dtype=torch.float32) for each in (gate_up, down)]
+            results = []
+            for tokens in self.loads:
+                groups = dispatch(self._choices(tokens, min(experts.count, _GROUPS + 1)), own)
+                x = self._random(tokens, hidden)
+                gated = matmul.multiply(x, gate_up, groups, gathers=True, gated=True)
+                results += _unpadded(groups, gated)
+                for weight, total in zip((gate_up, down), totals, strict=True):
+                    gathers, rows = weight is gate_up, len(groups.sources)
+                    grad = self._random(rows, weight.shape[1])
+                    inputs = x if gathers else self._random(rows, experts.width)
+                    y = matmul.multiply(inputs, weight, groups, gathers=gathers)
+                    results += _unpadded(groups, y, matmul.multiply(grad, weight.mT, groups))
+                    matmul.accumulate(total, grad, inputs, groups, gathers=gathers)
+            return results + totals
+
+        return trial
+
+    @property
+    def _experts(self) -> Experts:
+        mlp = self.spec.layers[self.layer].mlp
+        assert isinstance(mlp, Experts)
+        return mlp
+
+    def _choices(self, tokens: int, among: int) -> Tensor:
+        """Each token's experts, [tokens, top_k]. Later experts are chosen less often."""
+        costs = np.random.default_rng(0).random((tokens, among)) * np.arange(1, among + 1)
+        return self.device.tensor(costs.argsort()[:, : self._experts.top_k], torch.int32)
+
     @property
     def _heads(self) -> tuple[int, int, int]:
         """This rank's query heads, its KV heads, and their size."""
@@ -181,6 +258,12 @@ def _normal(size: Sequence[int], dtype: torch.dtype, place: torch.device, seed: 
         return torch.empty(size, dtype=dtype, device=place)
     generator = torch.Generator(place).manual_seed(sum(size) + seed)
     return torch.randn(size, generator=generator, dtype=dtype, device=place)
+
+
+def _unpadded(groups: TokenDispatch, *tensors: Tensor) -> list[Tensor]:
+    """With zeros in the rows past the last group, which may hold anything."""
+    rows = torch.arange(len(groups.sources), device=groups.sources.device)[:, None]
+    return [each.where(rows < groups.offsets[-1], 0) for each in tensors]
 
 
 def _with_grads(function: Callable[..., Sequence[Tensor]], *inputs: Tensor) -> list[Tensor]:

@@ -12,7 +12,15 @@ from conf.site import installed_version
 from runtime.devices.device import Device
 from runtime.kernel_check.cases import KernelCase
 from runtime.kernels.table import load
-from search.plan.kernels import FLASH_2, FLASH_3, OPERATIONS, TRITON, TWIN
+from search.plan.kernels import (
+    EXPERT_OPERATIONS,
+    FLASH_2,
+    FLASH_3,
+    OPERATIONS,
+    TRITON,
+    TWIN,
+    with_experts,
+)
 from search.plan.model.spec import ModelSpec
 
 # A model, a tp degree, and a tp rank.
@@ -53,12 +61,12 @@ def choose_kernels(
     shards: Collection[TpShard],
     all_gather: Callable[[Any], list[Any]] = lambda value: [value],
     priced: Mapping[str, str] | None = None,
-    operations: Collection[str] = OPERATIONS,
+    operations: Collection[str] = (*OPERATIONS, *EXPERT_OPERATIONS),
 ) -> KernelChoice:
     """Sets `device.kernels`. The ranks `all_gather` their verdicts, so that all choose the same.
 
     What the plan was `priced` with is kept if it passes, so that a restart does not choose anew.
-    All but `operations` get their twins.
+    All but `operations` get their twins. Those of experts are left out if no rank has experts.
     """
     cases = [
         KernelCase(device=device, spec=spec, layer=layer, tp=tp, tp_rank=tp_rank)
@@ -67,16 +75,19 @@ def choose_kernels(
     ]
     deterministic = torch.are_deterministic_algorithms_enabled()
     verdicts: dict[str, dict[str, Verdict]] = {}
-    for operation, names in device.settings.kernels.items():
+    for operation, names in with_experts(device.settings.kernels).items():
         names = [n for n in names if n not in _PACKAGES or installed_version(_PACKAGES[n])]
         names = names if operation in operations else []
         settled = (priced or {}).get(operation)
         names.sort(key=lambda name: name != settled)
         timed = len(names) > 1 and settled not in names and not deterministic
-        verdicts[operation] = {name: _check(operation, name, cases, timed) for name in names}
-    everyone = all_gather([verdicts, device.warnings])
-    choice = _agree([each for each, _ in everyone])
-    choice.warnings.extend(dict.fromkeys(text for _, texts in everyone for text in texts))
+        used = [case for case in cases if case.uses(operation)]
+        verdicts[operation] = {name: _check(operation, name, used, timed) for name in names}
+    everyone = all_gather([verdicts, device.warnings, any(spec.experts for spec, _, _ in shards)])
+    by_rank, warnings, experts = zip(*everyone, strict=True)
+    needed = [each for each in verdicts if any(experts) or each not in EXPERT_OPERATIONS]
+    choice = _agree([{operation: each[operation] for operation in needed} for each in by_rank])
+    choice.warnings.extend(dict.fromkeys(text for texts in warnings for text in texts))
     device.use_kernels(choice.kernels)
     device.take_peak_bytes()
     return choice

@@ -10,15 +10,12 @@ import triton.language as tl
 from torch import Tensor
 
 from runtime.kernels.attention import Attend
-from runtime.kernels.launch import INTERPRETED, dynamic_range, launch, tile
+from runtime.kernels.launch import MIN_DOT, dot, dynamic_range, launch, tile
 from search.plan.sizes import LONGEST_SPLIT, SHORTEST_SPLIT, context_splits
 
 _SHORTEST, _LONGEST = tl.constexpr(SHORTEST_SPLIT), tl.constexpr(LONGEST_SPLIT)
-# The interpreter's bf16 dot product is wrong.
-_UPCASTS = tl.constexpr(INTERPRETED)
 # Of the keys in one iteration of the loop.
 _TILE_BYTES = 16384
-_MIN_DOT = 16
 
 
 def paged_attention(block_tables: Tensor, positions: Tensor, block_size: int) -> Attend:
@@ -31,8 +28,8 @@ def paged_attention(block_tables: Tensor, positions: Tensor, block_size: int) ->
         reach = min(window or width * block_size, width * block_size)
         # `reach` bounds the keys that a query sees; `filling` splits would occupy the whole GPU.
         filling, splits = context_splits(sequences * kv_heads, reach)
-        columns = max(_MIN_DOT, triton.next_power_of_2(size))
-        tokens = min(max(_TILE_BYTES // (columns * q.element_size()), _MIN_DOT), 64)
+        columns = max(MIN_DOT, triton.next_power_of_2(size))
+        tokens = min(max(_TILE_BYTES // (columns * q.element_size()), MIN_DOT), 64)
         sizes = {"HEADS": heads, "SIZE": size, "COLUMNS": columns}
         sizes["TOKENS"] = tile(tokens, SHORTEST_SPLIT, columns)
         sums = lse = None
@@ -46,7 +43,7 @@ def paged_attention(block_tables: Tensor, positions: Tensor, block_size: int) ->
             *(q.stride(0), width, reach, filling, splits, scale),
             KV_HEADS=kv_heads,
             BLOCK_SIZE=block_size,
-            ROWS=max(_MIN_DOT, triton.next_power_of_2(heads // kv_heads)),
+            ROWS=max(MIN_DOT, triton.next_power_of_2(heads // kv_heads)),
             num_stages=3,
             **sizes,
         )
@@ -73,13 +70,6 @@ def _split_length(
     each = tl.maximum(tl.minimum((length + filling - 1) // filling, _LONGEST), _SHORTEST)
     each = tl.maximum(each, (length + splits - 1) // splits)
     return (each + TOKENS - 1) // TOKENS * TOKENS
-
-
-@triton.jit
-def _dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    if _UPCASTS:
-        a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, input_precision="ieee")
 
 
 @triton.jit(do_not_specialize=["positions_ptr", "width", "reach", "filling", "splits"])
@@ -128,11 +118,11 @@ def _attend(
             offs = (slot[:, None] * KV_HEADS + kv_head) * SIZE + column
             held = seen[:, None] & (column < SIZE)
             k, v = tl.load(keys_ptr + offs, held, 0.0), tl.load(values_ptr + offs, held, 0.0)
-            score = tl.where(seen[None, :], _dot(q, tl.trans(k)) * scale, -float("inf"))
+            score = tl.where(seen[None, :], dot(q, tl.trans(k)) * scale, -float("inf"))
             new_max = tl.maximum(row_max, tl.max(score, 1))
             weight, decay = tl.exp(score - new_max[:, None]), tl.exp(row_max - new_max)
             sum_exp = sum_exp * decay + tl.sum(weight, 1)
-            acc = acc * decay[:, None] + _dot(weight.to(v.dtype), v)
+            acc = acc * decay[:, None] + dot(weight.to(v.dtype), v)
             row_max = new_max
         row = (sequence * HEADS + head) * splits + split
         tl.store(out_ptr + row[:, None] * SIZE + column, acc / sum_exp[:, None], mask)

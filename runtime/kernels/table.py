@@ -14,12 +14,12 @@ from runtime.kernels.grouped_matmul import GroupedMatmul
 from runtime.kernels.matmul import Matmul
 from search.plan.kernels import (
     CUBLAS,
-    EXPERT_OPERATIONS,
     FLASH_2,
     FLASH_3,
     TORCH_FLASH,
     TWIN,
     TWINS,
+    with_experts,
 )
 
 # Implementations that are not the function OPERATION in OPERATION_IMPLEMENTATION.py.
@@ -55,8 +55,7 @@ class Kernels:
     @staticmethod
     def of(names: Mapping[str, str] = TWINS, *, compiled: bool = False) -> "Kernels":
         """Loads them by name. `compiled` applies torch.compile to the pointwise twins."""
-        every = {**dict.fromkeys(EXPERT_OPERATIONS, TWIN), **names}
-        found = {operation: load(operation, name) for operation, name in every.items()}
+        found = {each: load(each, name) for each, name in with_experts(names).items()}
         for operation in _POINTWISE:
             if compiled and names[operation] == TWIN:
                 found[operation] = _compile(found[operation])

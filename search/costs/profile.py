@@ -9,7 +9,7 @@ from conf.files import read_as, write_document
 from conf.schema import ELEMENT_BYTES
 from search.costs.curve import Curve
 from search.costs.network import Interconnect
-from search.plan.kernels import TRITON, TWIN
+from search.plan.kernels import TRITON, TWIN, with_experts
 from search.plan.model.spec import Layer, ModelSpec
 from search.plan.sizes import SIZES
 
@@ -159,7 +159,7 @@ class Profile:
     def is_fused(self, operation: str) -> bool:
         """Whether a fast kernel runs the operation, and not its plain torch twin."""
         if self.kernels:
-            return self.kernels.get(operation, TWIN) != TWIN
+            return with_experts(self.kernels).get(operation, TWIN) != TWIN
         return self.device == "cuda" and operation in ("attention", "paged_attention", "matmul")
 
     def save(self, path: Path) -> None:

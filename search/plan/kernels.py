@@ -1,6 +1,7 @@
 """The fused operations and their implementations, by name. The estimator prices by these."""
 
 from collections.abc import Mapping
+from typing import TypeVar
 
 from conf.schema import Config
 
@@ -16,6 +17,14 @@ OPERATIONS = (*TRITON_OPERATIONS, "attention", "matmul")
 # Only a job whose models have experts checks and records these.
 EXPERT_OPERATIONS = ("route", "dispatch", "grouped_matmul")
 TWINS = dict.fromkeys(OPERATIONS, TWIN)
+
+Choice = TypeVar("Choice")
+
+
+def with_experts(choices: Mapping[str, Choice]) -> dict[str, Choice]:
+    """Adds the operations of experts that `choices` lacks. They go as the dense MLP's does."""
+    lacking = [each for each in EXPERT_OPERATIONS if each not in choices and "swiglu" in choices]
+    return {**choices, **dict.fromkeys(lacking, choices["swiglu"])}
 
 
 def candidates(config: Config) -> dict[str, list[str]]:
@@ -44,6 +53,7 @@ def expected(config: Config) -> dict[str, str]:
 
 def differences(running: Mapping[str, str], priced: Mapping[str, str]) -> str:
     """Such as `sample by torch, not triton`. Empty if there is none."""
+    priced = with_experts(priced)
     return "; ".join(
         f"{operation} by {name}, not {priced[operation]}"
         for operation, name in running.items()

@@ -11,7 +11,7 @@ from runtime.checkpoint.start import start_step
 from search.estimate.prediction import Peak
 from search.estimate.problem import GB, Problem
 from search.plan.graph import RESPONSES_PER_ROW, Kind
-from search.plan.kernels import candidates, differences, expected
+from search.plan.kernels import candidates, differences, expected, with_experts
 from search.plan.plan import Plan
 from search.staleness_gain import StalenessGain
 from toolkit.planning.disk import DiskUse
@@ -212,7 +212,7 @@ def _profile_notes(problem: Problem) -> Iterator[str]:
 
 
 def _unlike(problem: Problem) -> str:
-    wanted, had = candidates(problem.config), problem.profile.kernels
+    wanted, had = with_experts(candidates(problem.config)), problem.profile.kernels
     others = {op: name for op, name in had.items() if name not in wanted.get(op, ())}
     return differences(others, expected(problem.config))
 

@@ -17,17 +17,18 @@ from conf.files import read_document, write_document
 from conf.site import cache_folder, installed_version
 from search.estimate.problem import Problem
 from search.exact.memory import Footprint, Probe, Untraceable
-from search.plan.kernels import CUBLAS, OPERATIONS, TORCH_FLASH, TRITON, TWIN
+from search.plan.kernels import CUBLAS, OPERATIONS, TORCH_FLASH, TRITON, TWIN, with_experts
 from slurm.environment import checkout_path, python_module
 
 # flash-attn's kernels are taken to allocate as these do, so a login node need not have them.
-_FUSED = dict.fromkeys(OPERATIONS, TRITON) | {"attention": TORCH_FLASH, "matmul": CUBLAS}
+_FUSED = with_experts(dict.fromkeys(OPERATIONS, TRITON))
+_FUSED |= {"attention": TORCH_FLASH, "matmul": CUBLAS}
 _ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "TRITON_INTERPRET": "0"}
 
 
 def trace(problem: Problem, probes: list[Probe]) -> list[Footprint]:
     config = problem.config
-    kernels = {op: _FUSED[op] if problem.profile.is_fused(op) else TWIN for op in OPERATIONS}
+    kernels = {op: _FUSED[op] if problem.profile.is_fused(op) else TWIN for op in _FUSED}
     sampling = config.generation, config.largest_sampler
     identity = _code(), config.cluster.device, config.dtype, sampling, kernels, probes
     name = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
