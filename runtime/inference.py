@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from runtime.distributed.lockstep import agree_on_passes
 from runtime.loss_head import LossHead
 from runtime.model.stage import Stage
 from search.plan.batching import Unit, samples_of
@@ -12,7 +13,10 @@ from search.plan.batching import Unit, samples_of
 @torch.no_grad()
 def infer(stage: Stage, loss_head: LossHead, micro_batches: Sequence[Sequence[Unit]]) -> None:
     """Passes each micro-batch down the pipeline. The last stage fills `loss_head.results`."""
-    for units in micro_batches:
+    for units, _ in agree_on_passes(stage.mesh, micro_batches):
+        if not units:
+            stage.serve()
+            continue
         pack = loss_head.samples.pack(samples_of(units), scores=stage.spec.scores)
         context = stage.context_of(pack)
         hidden = stage.receive(pack)

@@ -66,5 +66,5 @@ def cache_blocks(sequences: Iterable[Sequence], block_size: int, cache_tokens: i
         for each in sequences
     ]
     if cache_tokens is not None:
-        return max(cache_tokens // block_size, *(shared + own for _, shared, own in needs))
+        return max([cache_tokens // block_size, *(shared + own for _, shared, own in needs)])
     return sum({row: shared for row, shared, _ in needs}.values()) + sum(own for *_, own in needs)

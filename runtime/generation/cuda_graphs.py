@@ -41,7 +41,8 @@ class CudaGraphs:
             buffers = stage.weights.flat, cache.tensor
             bound = tuple((each.data_ptr(), each.shape) for each in buffers)
             # NCCL wants all ranks of a collective to replay, or none.
-            if self._mesh.tp.all_reduce(stage.device.tensor([int(bound != self._bound)])).item():
+            moved = stage.device.tensor([int(bound != self._bound)])
+            if self._mesh.ep.all_reduce(self._mesh.tp.all_reduce(moved)).item():
                 self._graphs.clear()
             self._bound = bound
         return cache

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 
+from runtime.distributed.lockstep import largest
 from runtime.generation.block_manager import BlockManager, cache_blocks
 from runtime.generation.chunks import chunks
 from runtime.generation.cuda_graphs import CudaGraphs
@@ -19,7 +20,8 @@ from search.plan.placement import Placement
 class Engine:
     """Every rank of a replica runs one, and gives it the same sequences at the same steps.
 
-    Its KV cache is computed by one version of the weights, so it lasts for one call.
+    Its KV cache is computed by one version of the weights, so it lasts for one call. The engines
+    of an ep group step together, each with its own sequences or with none.
     """
 
     def __init__(
@@ -34,7 +36,7 @@ class Engine:
         stop: StopStrings | None = None,
     ) -> None:
         """`capacity` is the cache's, in blocks. `chunk_tokens` are prefilled at once, at most."""
-        self._device, self._chunk_tokens = stage.device, chunk_tokens
+        self._mesh, self._chunk_tokens = stage.mesh, chunk_tokens
         sizes, pp = stage.device.sizes, stage.mesh.layout.pp
         blocks = BlockManager(capacity, sizes.block_size)
         self.scheduler = Scheduler(blocks, params, sizes, pp, stop)
@@ -51,20 +53,27 @@ class Engine:
         self.scheduler.add(sequence)
 
     @torch.no_grad()
-    def step(self) -> list[Sequence]:
+    def step(self) -> list[Sequence] | None:
         """Runs one *round* of decode steps, as in vLLM's multi-step scheduling.
 
-        Returns the sequences that have left: ended, or paused at their `max_tokens`.
+        Returns the sequences that have left: ended, or paused at their `max_tokens`. Returns None
+        once no replica of the ep group has any to run.
         """
         work, runner = self.scheduler.schedule(), self._runner
-        for chunk in chunks(work.prefills, self._chunk_tokens):
+        prefills = list(chunks(work.prefills, self._chunk_tokens))
+        passes, steps, padded = largest(
+            self._mesh, [len(prefills), work.steps, len(work.sequences)]
+        )
+        if not padded:
+            return None
+        for chunk in prefills + [[]] * (passes - len(prefills)):
             runner.prefill(chunk)
         runner.kv_cache.copy_blocks(work.copies)
         runner.block_tables.update(work.sequences, work.admitted)
-        return self.scheduler.postprocess(*runner.decode(work.sequences, work.steps))
+        return self.scheduler.postprocess(*runner.decode(work.sequences, steps, padded))
 
     def close(self) -> None:
-        self._device.release(self._runner.kv_cache.tensor)
+        self._mesh.device.release(self._runner.kv_cache.tensor)
 
 
 def generate(
@@ -85,21 +94,25 @@ def generate(
     """
     for each in sequences:
         each.max_tokens = min(each.max_tokens, params.max_new_tokens)
-    if not (sequences := [each for each in sequences if each.remaining > 0 and not each.ended]):
+    sequences = [each for each in sequences if each.remaining > 0 and not each.ended]
+    longest = max([max_prompt_tokens, *(len(each.prompt) for each in sequences)])
+    # The ranks of an ep group must capture the same graphs, so their block tables have one width.
+    count, longest = largest(stage.mesh, [len(sequences), longest])
+    if not count:
         return 0
     engine = Engine(
         stage,
         params,
         graphs,
         capacity=cache_blocks(sequences, stage.device.sizes.block_size, placement.cache_tokens),
-        max_prompt_tokens=max(max_prompt_tokens, *(len(each.prompt) for each in sequences)),
+        max_prompt_tokens=longest,
         chunk_tokens=placement.micro_batch_tokens,
         stop=stop,
     )
     for each in sequences:
         engine.add(each)
-    while engine.scheduler.has_unfinished:
-        done = [s for s in engine.step() if s.ended or len(s.tokens) == params.max_new_tokens]
+    while (left := engine.step()) is not None:
+        done = [s for s in left if s.ended or len(s.tokens) == params.max_new_tokens]
         if done and on_finished:
             on_finished(done)
     engine.close()

@@ -27,7 +27,7 @@ class DecodeBatch:
         self.num_sequences, self.block_tables = len(sequences), block_tables
         size = stage.device.sizes.block_size
         rows = np.zeros((len(block_tables), 5), np.int64)
-        rows[: len(sequences)] = [
+        real = [
             (
                 len(each.prompt) - 1,
                 len(each.tokens),
@@ -37,6 +37,7 @@ class DecodeBatch:
             )
             for each in sequences
         ]
+        rows[: len(real)] = np.array(real, np.int64).reshape(-1, rows.shape[1])
         *state, last_tokens = rows.T
         # `state` is int64 [4, size]: first_position, num_generated, max_position and seed. It is
         # one tensor so that a graph's replay copies it in one kernel.
@@ -70,7 +71,13 @@ class ModelRunner:
         self.block_tables = BlockTables(stage.device, rows, width)
 
     def prefill(self, chunk: list[PrefillSpan]) -> None:
-        """Writes one packed micro-batch to the KV cache. It samples nothing."""
+        """Writes one packed micro-batch to the KV cache. It samples nothing.
+
+        An empty chunk is an idle pass, beside the prefill of other replicas of the ep group.
+        """
+        if not chunk:
+            self._stage.serve(slice(-1 if self._stage.mesh.last else None))
+            return
         stage, pack = self._stage, _pack(chunk)
         context = self.kv_cache.prefill_context(chunk, pack)
         hidden = stage.receive(pack)
@@ -83,19 +90,22 @@ class ModelRunner:
             stage.send(last(hidden, context))
 
     def decode(
-        self, sequences: list[Sequence], steps: int
+        self, sequences: list[Sequence], steps: int, padded: int = 0
     ) -> tuple[list[list[int]], list[list[float]]]:
-        """The next tokens, [sequences, steps], on all stages; and on the last, their log-probs."""
+        """The next tokens, [sequences, steps], on all stages; and on the last, their log-probs.
+
+        It runs the batches that `padded` sequences would take, if those are more.
+        """
         stage, graphs, pp = self._stage, self._graphs, self._stage.mesh.layout.pp
         # A graph needs block tables of one width. Without, they span only the blocks in use.
         tables = self.block_tables
-        width = tables.width if graphs.enabled else max(len(s.block_table) for s in sequences)
-        parts = (split(len(sequences), pp, index) for index in range(pp))
-        batches = [
-            DecodeBatch(stage, own, tables.of(own, graphs.batch_size(len(own)), width))
-            for part in parts
-            if (own := sequences[part.start : part.stop])
-        ]
+        in_use = (len(each.block_table) for each in sequences)
+        width = tables.width if graphs.enabled else max(in_use, default=1)
+        padded, batches = max(padded, len(sequences)), []
+        for index in range(min(pp, padded)):
+            part, size = split(len(sequences), pp, index), len(split(padded, pp, index))
+            own = sequences[part.start : part.stop]
+            batches.append(DecodeBatch(stage, own, tables.of(own, graphs.batch_size(size), width)))
         self.run_round(batches, steps)
         mesh = stage.mesh
         if not mesh.last:

@@ -61,7 +61,8 @@ class Scheduler:
         self._grow()
         found = SchedulerOutput(sequences=self.running, steps=0)
         self._admit(found)
-        found.steps = min(self._round_steps, max(each.remaining for each in self.running))
+        longest = max((each.remaining for each in self.running), default=0)
+        found.steps = min(self._round_steps, longest)
         return found
 
     def postprocess(self, tokens: list[list[int]], logprobs: list[list[float]]) -> list[Sequence]:

@@ -1,7 +1,6 @@
 """One rank's part of a layer of experts: whole experts, of which it may have none."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,7 +8,6 @@ import torch
 from torch import Tensor
 
 from runtime.distributed.mesh import Mesh
-from runtime.distributed.region import Region
 from runtime.model.grouped_linear import GroupedLinear
 from runtime.model.parameters import Parameters
 from runtime.model.router import Choices, Router
@@ -28,7 +26,7 @@ class ParallelExperts(ParallelSublayer):
     def __init__(self, spec: Experts, layer: int, parameters: Parameters, mesh: Mesh) -> None:
         super().__init__(spec, layer, parameters, mesh)
         self._spec, self._ep, self._device = spec, mesh.ep, mesh.device
-        self._region, self._exchange = Region(mesh.tp), TokenExchange(spec, mesh)
+        self._region, self._exchange = mesh.region, TokenExchange(spec, mesh)
         self._router = Router(spec, layer, self._tensors["router"], mesh.device)
         self._gate_up = GroupedLinear(self._tensors["gate_up"], mesh.device)
         self._down = GroupedLinear(self._tensors["down"], mesh.device)
@@ -71,7 +69,7 @@ class ParallelExperts(ParallelSublayer):
     ) -> Tensor:
         """For each token, the weighted sum of this rank's experts, which get at most `pairs`."""
         groups = self._kernels.dispatch(choices.experts, self._exchange.own, static=static)
-        groups = replace(groups, sources=groups.sources[:pairs])
+        groups = groups if pairs is None else groups.trimmed(pairs)
         x = self._gate_up(x, groups, gathers=True, gated=True)
         x = self._down(x, groups)
         return groups.combine(x, choices.gates)
@@ -101,8 +99,8 @@ class _InSlices(torch.autograd.Function):
         x, gates, experts = ctx.saved_tensors
         grad_x, grad_gates = torch.empty_like(x), torch.empty_like(gates)
         for part in ctx.slices:
-            inputs = [each[part].detach().requires_grad_() for each in (x, gates)]
+            own_x, own_gates = (each[part].detach().requires_grad_() for each in (x, gates))
             with torch.enable_grad():
-                output = ctx.mix(inputs[0], Choices(inputs[1], experts[part]))
-            grad_x[part], grad_gates[part] = torch.autograd.grad(output, inputs, gradients[0][part])
+                ctx.mix(own_x, Choices(own_gates, experts[part])).backward(gradients[0][part])
+            grad_x[part], grad_gates[part] = own_x.grad, own_gates.grad
         return grad_x, grad_gates, None, None, None

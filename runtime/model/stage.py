@@ -56,6 +56,11 @@ class Stage:
             hidden, residual = block.unsummed(hidden, residual, context)
         return hidden if residual is None else residual + hidden
 
+    def serve(self, blocks: slice = slice(None)) -> None:
+        """An idle forward pass, in which these blocks' experts compute for the ep group."""
+        for block in self.blocks[blocks]:
+            block.serve()
+
     def activations(self, tokens: int) -> Tensor:
         """An empty [tokens, hidden], for what a neighbouring stage sends."""
         return self.device.empty(tokens, self.spec.hidden)

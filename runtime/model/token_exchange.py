@@ -6,7 +6,7 @@ than a row for each choice.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -81,7 +81,7 @@ class TokenExchange:
         ep, sends, receives = self._ep, traffic.sends, traffic.receives
         ranks = torch.arange(ep.size, dtype=torch.int32, device=x.device)
         by_rank = self._device.kernels.dispatch(ranks.where(traffic.wanted, -1), range(ep.size))
-        by_rank = replace(by_rank, sources=by_rank.sources[: sum(sends)])
+        by_rank = by_rank.trimmed(sum(sends))
         # Experts' numbers are exact in fp32, so the choices travel as one tensor.
         packed = torch.cat([choices.gates, choices.experts], 1)
         x, packed = _AllToAll.apply(ep, sends, receives, by_rank.gather(x), by_rank.gather(packed))

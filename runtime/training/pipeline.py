@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from runtime.model.stage import Stage
+from runtime.training.idle_pass import IdlePass
 from runtime.training.micro_batch import MicroBatch
 
 
 def one_forward_one_backward(
-    stage: Stage, batches: Sequence[MicroBatch], on_layer_done: Callable[[int], None]
+    stage: Stage, batches: Sequence[MicroBatch | IdlePass], on_layer_done: Callable[[int], None]
 ) -> None:
     """Runs this stage's passes. In the last backward pass, each layer calls `on_layer_done`."""
     mesh, count = stage.mesh, len(batches)

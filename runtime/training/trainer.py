@@ -8,16 +8,18 @@ import torch
 
 from conf.errors import InputError
 from conf.sections import Train
+from runtime.distributed.lockstep import agree_on_passes
 from runtime.distributed.mesh import Mesh
 from runtime.loss_head import LossHead
 from runtime.model.stage import Stage
 from runtime.model.weights import Weights
 from runtime.training.gradients import Gradients
+from runtime.training.idle_pass import IdlePass
 from runtime.training.micro_batch import MicroBatch
 from runtime.training.optimizer import Optimizer
 from runtime.training.pipeline import one_forward_one_backward
 from runtime.training.skipped import skipped_loss
-from search.plan.batching import Unit, samples_of, tokens_of
+from search.plan.batching import Unit, samples_of
 from search.plan.placement import KEEP_ALL
 from search.plan.recomputation import Recomputation
 
@@ -80,10 +82,14 @@ class Trainer:
         rule = Recomputation.of(
             stage.spec, self._mesh.layout.tp, len(stage.layers), self._keep_tokens
         )
-        batches = [
-            MicroBatch(stage, loss_head, units, recompute=int(rule.recomputed(tokens_of(units))))
-            for units in minibatch
-        ]
+        batches: list[MicroBatch | IdlePass] = []
+        for units, longest in agree_on_passes(self._mesh, minibatch):
+            recompute = int(rule.recomputed(longest))
+            batches.append(
+                MicroBatch(stage, loss_head, units, recompute=recompute)
+                if units
+                else IdlePass(stage, recompute=recompute)
+            )
         one_forward_one_backward(stage, batches, on_layer_done=gradients.start_reduce)
         gradients.finish_reduce()
 

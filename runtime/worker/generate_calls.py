@@ -49,15 +49,13 @@ class GenerateCalls:
     def perform(
         self, stage: Stage, call: Call, request: Request, shares: Sequence[BatchLoader]
     ) -> Reply:
-        """`shares` has a loader for each step, the oldest first."""
-        if not shares:
-            return Reply(totals={"preemptions": 0})
+        """`shares` has a loader for each step, the oldest first. There may be none."""
         by_step = {share.request.step: self._sequences(stage.mesh, share) for share in shares}
         sequences = [each for own in by_step.values() for each in own]
         sampling = self._sampling(call, request, stage.spec.vocab)
         graphs = self._cuda_graphs.setdefault(call.name, CudaGraphs(stage.mesh))
         share_of = {each: share for share in shares for each in by_step[share.request.step]}
-        longest, stop = self._read_data(shares[0].folder)
+        longest, stop = self._read_data(shares[0].folder) if shares else (0, None)
         preemptions = generate(
             stage,
             sequences,

@@ -26,13 +26,17 @@ def large_collectives(graph: Graph, plan: Plan) -> set[tuple[range, Collective]]
     """What each group runs on more than a few numbers."""
     layouts = {name: placement.layout for name, placement in plan.calls.items()}
     tp = {group for layout in layouts.values() for group in layout.groups("tp")}
+    ep = {group for layout in layouts.values() for group in layout.groups("ep")}
+    generating = (layouts[name] for name in layouts if graph.calls[name].kind is Kind.GENERATE)
+    decoding = {group for layout in generating for group in layout.groups("ep")}
     trained = {each for name in graph.trained.values() for each in layouts[name].replica_groups()}
     loading = loading_groups(graph, plan)
     users = {
         Collective.ALL_REDUCE: tp,
-        Collective.ALL_GATHER: tp | loading,
-        Collective.REDUCE_SCATTER: trained,
+        Collective.ALL_GATHER: tp | loading | decoding,
+        Collective.REDUCE_SCATTER: trained | decoding,
         Collective.BROADCAST: loading,
+        Collective.ALL_TO_ALL: ep,
     }
     return {(group, collective) for collective, groups in users.items() for group in groups}
 

@@ -1,19 +1,22 @@
 """Records what ranks ask of torch.distributed, and holds it to the rules that NCCL enforces."""
 
+import math
 import threading
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
 COLLECTIVES = ("all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor", "broadcast")
-UNBATCHED = ("send", "recv", "barrier", "all_gather", "all_to_all_single")
+ALL_TO_ALL = "all-to-all"
+UNBATCHED = ("send", "recv", "barrier", "all_gather", "all_to_all")
 
 
 @contextmanager
 def recording():
     """Yields this rank's log: (collective, ranks, size), or ("batch", ranks, transfers).
 
-    `ranks` names the communicator. A broadcast's name ends in its root.
+    `ranks` names the communicator. A broadcast's name ends in its root. In place of a size, an
+    all-to-all has the bytes that it sends to each member, and those that it expects from each.
     """
     import torch.distributed as dist
 
@@ -22,7 +25,11 @@ def recording():
     def members(group):
         return tuple(dist.get_process_group_ranks(group or dist.group.WORLD))
 
-    def describe(name, first, options):
+    def describe(name, first, rest, options):
+        if name == "all_to_all_single":
+            row = math.prod(first.shape[1:]) * first.itemsize
+            receives, sends = ([rows * row for rows in splits] for splits in rest[1:])
+            return ALL_TO_ALL, members(options["group"]), (sends, receives)
         if name != "batch_isend_irecv":
             name += f" from {options['src']}" if name == "broadcast" else ""
             return name, members(options.get("group")), first.nbytes
@@ -33,7 +40,7 @@ def recording():
     def logged(name, real):
         def call(first, *rest, **options):
             assert talking.acquire(blocking=False), "two threads communicate at once"
-            log.append(describe(name, first, options))
+            log.append(describe(name, first, rest, options))
             try:
                 return real(first, *rest, **options)
             finally:
@@ -42,7 +49,7 @@ def recording():
         return call
 
     with ExitStack() as stack:
-        for name in (*COLLECTIVES, "batch_isend_irecv"):
+        for name in (*COLLECTIVES, "all_to_all_single", "batch_isend_irecv"):
             stack.enter_context(patch.object(dist, name, logged(name, getattr(dist, name))))
         for name in UNBATCHED:
             stack.enter_context(patch.object(dist, name, side_effect=AssertionError(name)))
@@ -106,6 +113,17 @@ def replay(logs):
                 unmatched[rank].remove(transfer)
                 unmatched[peer].remove(opposite)
 
+    def all_have_arrived(entry):
+        entries = [current(member) for member in entry[1]]
+        if entry[0] != ALL_TO_ALL:
+            return all(each == entry for each in entries)
+        if not all(each and each[:2] == entry[:2] for each in entries):
+            return False
+        sends, receives = zip(*(each[2] for each in entries), strict=True)
+        expected = tuple(map(list, zip(*receives, strict=True)))
+        assert sends == expected, f"ranks {entry[1]} disagree on the sizes of an all-to-all"
+        return True
+
     unmatched = [open_transfers(rank) for rank in range(len(logs))]
     while any(map(current, range(len(logs)))):
         before = (list(at), sum(map(len, unmatched)))
@@ -116,7 +134,7 @@ def replay(logs):
                 match(rank)
                 if not unmatched[rank]:
                     advance(rank)
-            elif all(current(member) == entry for member in entry[1]):
+            elif all_have_arrived(entry):
                 for member in entry[1]:
                     advance(member)
         stuck = before == (at, sum(map(len, unmatched)))
