@@ -20,12 +20,12 @@ from triton.backends.compiler import GPUTarget
 from conf.compose import compose
 from profiler.meta import launching, meta_device
 from runtime.kernel_check.cases import KernelCase
-from search.plan.kernels import TRITON_OPERATIONS, expected
+from search.plan.kernels import EXPERT_OPERATIONS, TRITON_OPERATIONS, expected
 from toolkit.checkup.setup import built_in_spec
 
 ARCHITECTURES = (80, 90)
-# Qwen3 has the norms of queries and keys.
-PARTS = ("llama-3.1-8b:1", "llama-3.1-70b:1", "llama-3.1-70b:8", "qwen3-8b:1")
+# Qwen3 has the norms of queries and keys. Of a model with experts, only their kernels are built.
+PARTS = ("llama-3.1-8b:1", "llama-3.1-70b:1", "llama-3.1-70b:8", "qwen3-8b:1", "qwen3-30b-a3b:1")
 _MAX_SHARED_BYTES = 163 * 1024
 
 
@@ -56,10 +56,10 @@ def build(architecture: int, parts: list[str]) -> dict[str, list[Build]]:
     for name, _, tp in (part.partition(":") for part in parts):
         case = KernelCase(device=device, spec=built_in_spec(name), tp=int(tp or 1), tokens=8192)
         with launching(compile_only):
-            for operation in TRITON_OPERATIONS:
+            for operation in EXPERT_OPERATIONS if case.spec.experts else TRITON_OPERATIONS:
                 getattr(case, operation)()(getattr(device.kernels, operation))
             # With the most splits, and with the fewest.
-            for contexts in ((131072,), (8192,) * 256):
+            for contexts in () if case.spec.experts else ((131072,), (8192,) * 256):
                 replace(case, contexts=contexts).paged_attention()(device.kernels.paged_attention)
     return {name: list(map(_usage, each.values())) for name, each in variants.items()}
 

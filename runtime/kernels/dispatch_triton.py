@@ -65,8 +65,8 @@ def dispatch(experts: Tensor, own: range, *, static: bool = False) -> TokenDispa
     launch(
         _sort,
         (len(offsets),),
-        *(experts.contiguous(), offsets, sources, places, experts.numel(), len(sources), own.start),
-        GROUPS=len(own),
+        *(experts.contiguous(), offsets, sources, places),
+        *(experts.numel(), len(sources), own.start, len(own)),
         TOP_K=experts.shape[1],
         PAIRS=_FEW_PAIRS if few else _MANY_PAIRS,
         num_warps=4 if few else 16,
@@ -80,14 +80,14 @@ def _groups_of(
     pair: tl.tensor,
     pairs: tl.tensor,
     first: tl.tensor,
-    GROUPS: tl.constexpr,
+    groups: tl.tensor,
 ) -> tl.tensor:
     """Pairs whose experts are elsewhere form one more group."""
     group = tl.load(experts_ptr + pair, pair < pairs, -1).to(tl.int32) - first
-    return tl.where((group >= 0) & (group < GROUPS), group, GROUPS)
+    return tl.where((group >= 0) & (group < groups), group, groups)
 
 
-@triton.jit(do_not_specialize=["pairs", "rows", "first"])
+@triton.jit(do_not_specialize=["pairs", "rows", "first", "groups"])
 def _sort(
     experts_ptr: tl.tensor,
     offsets_ptr: tl.tensor,
@@ -96,7 +96,7 @@ def _sort(
     pairs: tl.tensor,
     rows: tl.tensor,
     first: tl.tensor,
-    GROUPS: tl.constexpr,
+    groups: tl.tensor,
     TOP_K: tl.constexpr,
     PAIRS: tl.constexpr,
 ) -> None:
@@ -104,14 +104,14 @@ def _sort(
     group, earlier = tl.program_id(0), tl.zeros((PAIRS,), tl.int32)
     for start in dynamic_range(0, pairs, PAIRS):
         pair = start + tl.arange(0, PAIRS)
-        earlier += (_groups_of(experts_ptr, pair, pairs, first, GROUPS) < group).to(tl.int32)
+        earlier += (_groups_of(experts_ptr, pair, pairs, first, groups) < group).to(tl.int32)
     offset = tl.sum(earlier, 0)
     tl.store(offsets_ptr + group, offset)
     for start in dynamic_range(0, pairs, PAIRS):
         pair = start + tl.arange(0, PAIRS)
-        own = (_groups_of(experts_ptr, pair, pairs, first, GROUPS) == group) & (pair < pairs)
+        own = (_groups_of(experts_ptr, pair, pairs, first, groups) == group) & (pair < pairs)
         row = offset + tl.cumsum(own.to(tl.int32), 0) - 1
-        tl.store(places_ptr + pair, tl.where(group < GROUPS, row, -1), own)
+        tl.store(places_ptr + pair, tl.where(group < groups, row, -1), own)
         tl.store(sources_ptr + row, pair // TOP_K, own & (row < rows))
         offset += tl.sum(own.to(tl.int32), 0)
 

@@ -45,6 +45,8 @@ _GRADIENT_TILE = MatmulTile(128, 128, 64, 4, 3)
 _FP32_TILE = MatmulTile(32, 64, 16, 4, 2)
 # Programs that run at once cover this many tiles of rows, so that both inputs stay in L2.
 _BAND = tl.constexpr(8)
+# One build serves up to so many groups, so the check at a job's start tries the builds that run.
+_USUAL_GROUPS = 128
 _ATOMIC = False
 
 
@@ -64,7 +66,7 @@ def multiply(
         (row_tiles * triton.cdiv(outputs, sizes["WIDTH"]),),
         *(x.contiguous(), weight, groups.offsets, groups.sources if gathers else None, out),
         *(count, outputs, inputs, *weight.stride()),
-        PADDED_GROUPS=triton.next_power_of_2(count),
+        PADDED_GROUPS=max(_USUAL_GROUPS, triton.next_power_of_2(count)),
         GATED=gated,
         **sizes,
     )
@@ -98,14 +100,14 @@ def _in_bands(index: tl.tensor, down: tl.tensor, across: tl.tensor) -> tuple[tl.
     return top + within % height, within // height
 
 
-@triton.jit(do_not_specialize=["offsets_ptr"])
+@triton.jit(do_not_specialize=["offsets_ptr", "groups"])
 def _multiply(
     x_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     offsets_ptr: tl.tensor,
     sources_ptr: tl.tensor,
     out_ptr: tl.tensor,
-    GROUPS: tl.constexpr,
+    groups: tl.tensor,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     GROUP_STRIDE: tl.constexpr,
@@ -119,11 +121,11 @@ def _multiply(
 ) -> None:
     ACROSS: tl.constexpr = (OUTPUTS + WIDTH - 1) // WIDTH
     each = tl.arange(0, PADDED_GROUPS)
-    starts = tl.load(offsets_ptr + each, each < GROUPS, 0)
-    tiles = (tl.load(offsets_ptr + each + 1, each < GROUPS, 0) - starts + HEIGHT - 1) // HEIGHT
+    starts = tl.load(offsets_ptr + each, each < groups, 0)
+    tiles = (tl.load(offsets_ptr + each + 1, each < groups, 0) - starts + HEIGHT - 1) // HEIGHT
     before = tl.cumsum(tiles, 0) <= tl.program_id(0) // ACROSS
     group = tl.sum(before.to(tl.int32), 0)
-    if group < GROUPS:
+    if group < groups:
         start, stop = tl.load(offsets_ptr + group), tl.load(offsets_ptr + group + 1)
         index = tl.program_id(0) - tl.sum(tl.where(before, tiles, 0), 0) * ACROSS
         down, across = _in_bands(index, (stop - start + HEIGHT - 1) // HEIGHT, ACROSS)

@@ -23,8 +23,9 @@ Choice = TypeVar("Choice")
 
 def with_experts(choices: Mapping[str, Choice]) -> dict[str, Choice]:
     """Adds the operations of experts that `choices` lacks. They go as the dense MLP's does."""
-    lacking = [each for each in EXPERT_OPERATIONS if each not in choices and "swiglu" in choices]
-    return {**choices, **dict.fromkeys(lacking, choices["swiglu"])}
+    if "swiglu" not in choices:
+        return dict(choices)
+    return {**choices, **{each: choices.get(each, choices["swiglu"]) for each in EXPERT_OPERATIONS}}
 
 
 def candidates(config: Config) -> dict[str, list[str]]:

@@ -5,15 +5,18 @@ from typing import Any
 
 from conf.schema import Config
 from runtime.bootstrap import World
-from search.plan.kernels import candidates
+from search.plan.kernels import candidates, with_experts
 from toolkit.checkup.setup import Finding, PartError, Setup, built_in_spec
 
 # Shapes, each with a tp degree. Qwen3 has the norms of queries and keys.
-_PARTS = {"cuda": (("qwen3-8b", 1), ("llama-3.1-70b", 8)), "cpu": (("tiny", 1),)}
+_PARTS = {
+    "cuda": (("qwen3-8b", 1), ("llama-3.1-70b", 8), ("qwen3-30b-a3b", 1)),
+    "cpu": (("tiny", 1), ("tiny-moe", 1)),
+}
 
 
 def check(setup: Setup) -> list[Finding]:
-    operations = [name for name, tried in candidates(setup.config).items() if tried]
+    operations = [name for name, tried in with_experts(candidates(setup.config)).items() if tried]
     if not operations:
         return [Finding("ok", "kernels", "plain torch runs every operation")]
     try:
