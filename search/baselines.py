@@ -1,7 +1,8 @@
 """The plans that people write by hand, each with its best micro-batches and offload."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from itertools import combinations, permutations
+from functools import cache
+from itertools import combinations, groupby, permutations
 from math import inf
 
 from search.bounds import CandidateBound
@@ -9,7 +10,7 @@ from search.estimate.candidate import Candidate
 from search.estimate.estimator import Estimate, Estimator
 from search.plan.graph import Kind
 from search.plan.placement import Layout
-from search.space import Space, layouts_of, moved
+from search.space import Space, expert_splits, layouts_of, moved, suited
 
 
 def sort_key(estimate: Estimate) -> tuple[float, float]:
@@ -33,6 +34,31 @@ def best_offload(
     return min(estimates, key=sort_key)
 
 
+def best_ep(
+    estimator: Estimator, candidate: Candidate, calls: Collection[int], free: Collection[int]
+) -> Estimate:
+    """Chooses the ep of `calls`: first one limit for all, which saves copies, then each its own."""
+    specs, given = estimator.problem.specs, candidate.layouts
+    splits = {n: expert_splits(given[n], specs[estimator.models[n]]) for n in calls}
+
+    @cache
+    def priced(layouts: tuple[Layout, ...]) -> Estimate:
+        return best_offload(estimator, candidate._replace(layouts=layouts), free)
+
+    def up_to(ep: int) -> tuple[Layout, ...]:
+        return tuple(
+            [each for each in splits[n] if each.ep <= ep][-1] if n in splits else layout
+            for n, layout in enumerate(given)
+        )
+
+    limits = sorted({each.ep for own in splits.values() for each in own})
+    best = min(map(priced, [given, *map(up_to, limits)]), key=sort_key)
+    for call, own in splits.items():
+        others = (best.candidate.with_call(call, layouts=each).layouts for each in own)
+        best = min([best, *map(priced, others)], key=sort_key)
+    return best
+
+
 def _cramped_devices(estimator: Estimator, estimate: Estimate) -> set[int]:
     """Those of the calls that would be faster with more memory."""
     devices: set[int] = set()
@@ -44,22 +70,25 @@ def _cramped_devices(estimator: Estimator, estimate: Estimate) -> set[int]:
 
 
 def colocated(estimator: Estimator, layout: Layout) -> Estimate:
-    graph = estimator.graph
-    return best_offload(estimator, Candidate.plain(graph, [layout] * len(graph.placed)))
+    return best_offload(estimator, _all_in(estimator, layout))
+
+
+def _all_in(estimator: Estimator, layout: Layout) -> Candidate:
+    return Candidate.plain(estimator.graph, suited(estimator, [layout] * len(estimator.models)))
 
 
 def heuristic(estimator: Estimator) -> Estimate:
     """All calls on all devices: the largest tp within a node, the lowest pp that fits, then dp.
 
-    Where none fits, this gives the one that comes nearest.
+    Experts get the best ep. Where none fits, this gives the one that comes nearest.
     """
     problem = estimator.problem
     layouts = layouts_of(problem, problem.devices, *problem.specs.values())
     within = [each for each in layouts if each.tp <= problem.devices_per_node]
     tp = max(each.tp for each in within)
     tried = []
-    for layout in (each for each in within if each.tp == tp):
-        tried.append(colocated(estimator, layout))
+    for _, splits in groupby((each for each in within if each.tp == tp), lambda each: each.pp):
+        tried.append(min((colocated(estimator, layout) for layout in splits), key=sort_key))
         if tried[-1].fits:
             break
     return min(tried, key=sort_key)
@@ -68,9 +97,9 @@ def heuristic(estimator: Estimator) -> Estimate:
 def uniform(space: Space) -> Estimate | None:
     """The best single layout for all calls."""
     estimator, problem = space.estimator, space.problem
-    graph, bound = estimator.graph, CandidateBound(estimator)
+    bound = CandidateBound(estimator)
     floors = {
-        layout: bound(Candidate.plain(graph, [layout] * len(graph.placed)))
+        layout: bound(_all_in(estimator, layout))
         for size in space.sizes
         for layout in layouts_of(problem, size, *problem.specs.values())
     }

@@ -141,4 +141,8 @@ def price(problem: Problem, plan: Plan, left_open: dict[str, set[str]] | None = 
     }
     estimator = Estimator(problem, pinned)
     free = [n for name, n in estimator.index.items() if "offload" in left_open.get(name, ())]
-    return Priced(estimator, baselines.best_offload(estimator, Candidate.of(graph, plan), free))
+    estimate = baselines.best_offload(estimator, given := Candidate.of(graph, plan), free)
+    if not estimate.fits:  # Like any degree that is left out, ep is 1 as long as that will do.
+        calls = [n for name, n in estimator.index.items() if "ep" in left_open.get(name, ())]
+        estimate = baselines.best_ep(estimator, given, calls, free)
+    return Priced(estimator, estimate)

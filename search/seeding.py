@@ -58,7 +58,7 @@ def _leanest_fast_layout(space: Space, call: int, size: int) -> Layout:
     name, limit = space.estimator.graph.placed[call], space.floors[call][size] * _NEARLY_FASTEST
     ranked = space.layouts[call][size]
     fast = (each for each in ranked if space.estimator.prices.call(name, each).floor <= limit)
-    return min(fast, key=lambda layout: layout.dp)
+    return min(fast, key=lambda layout: (layout.degree("edp"), layout.dp))
 
 
 def _arrangements(space: Space, random: Random) -> tuple[np.ndarray, np.ndarray]:

@@ -1,6 +1,7 @@
 """The layouts that a call may be given: part of one node, or whole nodes."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from math import inf
 
 from search.estimate.candidate import Candidate
@@ -31,13 +32,32 @@ def is_mesh(problem: Problem, devices: range) -> bool:
 
 
 def layouts_of(problem: Problem, size: int, *specs: ModelSpec) -> Iterator[Layout]:
-    """Every layout of `size` devices from device 0. A tp group lies in one node, or fills two."""
+    """Every layout of `size` devices from device 0. A tp group lies in one node, or fills two.
+
+    ep leaves no rank without an expert, in those of the models that have any.
+    """
     per_node = problem.devices_per_node
     for tp in range(1, min(size, 2 * per_node, *(spec.max_tp for spec in specs)) + 1):
         if size % tp == 0 and (size <= per_node or per_node % tp == 0 or tp == 2 * per_node):
             for pp in range(1, min(size // tp, *(len(spec.layers) for spec in specs)) + 1):
                 if size // tp % pp == 0:
-                    yield Layout(dp=size // tp // pp, tp=tp, pp=pp)
+                    yield from expert_splits(Layout(dp=size // tp // pp, tp=tp, pp=pp), *specs)
+
+
+def expert_splits(layout: Layout, *specs: ModelSpec) -> list[Layout]:
+    """The layout with each ep that is worth trying, from 1 up."""
+    experts = min((spec.experts.count for spec in specs if spec.experts), default=1)
+    degrees = range(1, max(1, min(layout.dp, experts // layout.tp)) + 1)
+    return [replace(layout, ep=ep) for ep in degrees if layout.dp % ep == 0]
+
+
+def suited(estimator: Estimator, layouts: Iterable[Layout]) -> tuple[Layout, ...]:
+    """The calls' layouts, without ep where a call's model has no experts."""
+    specs = estimator.problem.specs
+    return tuple(
+        layout if layout.ep == 1 or specs[model].experts else replace(layout, ep=1)
+        for layout, model in zip(layouts, estimator.models, strict=True)
+    )
 
 
 def moved(layout: Layout, first_device: int) -> Layout:
@@ -80,7 +100,8 @@ class Space:
         return moved(layout, self.problem.devices - layout.devices.stop)
 
     def normalize(self, candidate: Candidate) -> Candidate:
-        """The candidate without prefetches that have nothing to fetch."""
+        """The candidate without an ep that has nothing to split, or a prefetch nothing to fetch."""
+        candidate = candidate._replace(layouts=suited(self.estimator, candidate.layouts))
         prefetch = (
             n and n * self.fetches(candidate, call) for call, n in enumerate(candidate.prefetch)
         )

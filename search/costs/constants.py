@@ -94,6 +94,7 @@ SOFTMAX_STATS_BYTES = 16  # What each tp rank gives the others for a token: four
 ADAMW_MOVED = {"float32": 32, "bfloat16": 40}  # Bytes for each weight, with the gradient's norm.
 WEIGHT_UPDATE_MOVED = 12  # The same for an EMA: it reads two fp32 numbers, and writes one.
 LAYER_MESSAGES = 9  # A layer's parameters, each of which a reallocation sends by itself.
+EXPERT_MESSAGES = 2  # The same for its experts, which are fused.
 NORM_KERNELS = ByKernel("norm", 1, 2)  # Kernels in one pass, like all that follow.
 SWIGLU_KERNELS = ByKernel("swiglu", 1, 2)
 ROPE_KERNELS = ByKernel("rope", 1, 4)

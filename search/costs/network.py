@@ -80,6 +80,28 @@ class Traffic:
     def dp(self, name: str, size: Numbers) -> Numbers:
         return self._collective(name, size, self.layout.dp, stride=self.layout.tp)
 
+    def ep(self, name: str, size: Numbers) -> Numbers:
+        return self._collective(name, size, self.layout.ep, stride=self.layout.tp)
+
+    def edp(self, name: str, size: Numbers) -> Numbers:
+        return self._collective(name, size, self.layout.degree("edp"), self.layout.stride("edp"))
+
+    def all_to_all(self, size: Numbers) -> Numbers:
+        """Over ep, of so many bytes from each rank. Within a node it moves what an all-gather does.
+
+        Between nodes no rank can relay for another, as each piece has a single receiver.
+        """
+        ep, tp, network = self.layout.ep, self.layout.tp, self.network
+        if ep == 1:
+            return 0.0
+        within = network.within.collective("all_gather", size, ep)
+        if not self.crosses(ep * tp):
+            return within
+        members = min(max(1, self.devices_per_node // tp), ep - 1)
+        contention = max(1, self.devices_per_node / network.adapters)
+        across = network.across.send(size * (1 - members / ep) * contention)
+        return np.maximum(within, across + (ep - members - 1) * network.across.message_seconds)
+
     def whole(self, name: str, size: Numbers) -> Numbers:
         return self._collective(name, size, len(self.layout.devices), stride=1)
 

@@ -10,7 +10,9 @@ from conf.schema import ELEMENT_BYTES
 from search.costs.curve import Curve
 from search.costs.network import Interconnect
 from search.plan.kernels import TRITON, TWIN, with_experts
+from search.plan.model.experts import Experts
 from search.plan.model.spec import Layer, ModelSpec
+from search.plan.model.sublayers import SwiGLU
 from search.plan.sizes import SIZES
 
 
@@ -68,6 +70,8 @@ class LayerCosts:
     """One kind of layer on the fullest tp rank, without its collectives. Curves give seconds."""
 
     tp: int
+    # With ep, each of so many replicas has the tokens that a curve is read at.
+    ep: int = 1
     # What every stage works out about a micro-batch, by tokens, or a decode step, by sequences.
     prepare: Curve
     prepare_decode: Curve
@@ -189,11 +193,14 @@ def layer_key(spec: ModelSpec, layer: Layer) -> str:
     flags = {
         "qkv_bias": attention.qkv_bias,
         "out_bias": attention.out_bias,
-        "mlp_bias": mlp.bias,
+        "mlp_bias": isinstance(mlp, SwiGLU) and mlp.bias,
         "qk_norm": attention.qk_norm,
         "scores": spec.scores,
         "logits": not spec.scores,
     }
     heads = f"{attention.heads}/{attention.kv_heads}x{attention.head_dim}"
-    sizes = f"hidden={spec.hidden} mlp={mlp.width} heads={heads} vocab={spec.vocab}"
+    width = f"mlp={mlp.width}"
+    if isinstance(mlp, Experts):
+        width = f"experts={mlp.top_k}/{mlp.count}x{mlp.width}"
+    sizes = f"hidden={spec.hidden} {width} heads={heads} vocab={spec.vocab}"
     return " ".join([sizes, *filter(flags.get, flags)])

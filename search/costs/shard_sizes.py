@@ -10,6 +10,7 @@ import numpy as np
 from search.costs.curve import Numbers
 from search.plan.model.param import Param
 from search.plan.model.spec import Layer, ModelSpec
+from search.plan.model.sublayers import SwiGLU
 from search.plan.placement import Layout
 from search.plan.shards import stage_layers
 from search.plan.sizes import BUCKET_ALIGNMENT
@@ -27,7 +28,7 @@ class Widths:
     flops: int
     pair_flops: int
     cache: int
-    # For a token: the elements of its queries, its keys, one head, and the MLP's activation.
+    # For a token: the elements of its queries, its keys, one head, and a dense MLP's activation.
     queries: int
     keys: int
     head_dim: int
@@ -39,6 +40,7 @@ class Widths:
 def widths(spec: ModelSpec, tp: int) -> Widths:
     pairs = [(layer, rank) for layer in set(spec.layers) for rank in range(tp)]
     heads = [(layer.attention, layer.attention.head_dim, rank) for layer, rank in pairs]
+    dense = [(layer.mlp, rank) for layer, rank in pairs if isinstance(layer.mlp, SwiGLU)]
     return Widths(
         layer_elements=int(by_layer(spec, "elements", tp).max()),
         flops=int(by_layer(spec, "flops", tp).max()),
@@ -47,7 +49,7 @@ def widths(spec: ModelSpec, tp: int) -> Widths:
         queries=max(len(each.own_heads(tp, rank)) * size for each, size, rank in heads),
         keys=max(len(each.own_kv_heads(tp, rank)) * size for each, size, rank in heads),
         head_dim=max(size for _, size, _ in heads),
-        mlp=max(len(layer.mlp.own_units(tp, rank)) for layer, rank in pairs),
+        mlp=max((len(mlp.own_units(tp, rank)) for mlp, rank in dense), default=0),
         vocab=max(len(spec.embedding.own_tokens(tp, rank)) for rank in range(tp)),
     )
 
@@ -58,6 +60,16 @@ def by_layer(spec: ModelSpec, figure: Figure, tp: int) -> np.ndarray:
     sums = {
         layer: [sum(getattr(each, figure)(tp, rank) for each in layer) for rank in range(tp)]
         for layer in set(spec.layers)
+    }
+    return np.array([sums[layer] for layer in spec.layers])
+
+
+@lru_cache(maxsize=4096)
+def routed(spec: ModelSpec, tp: int) -> np.ndarray:
+    """[layers, tp ranks]: those of `by_layer`'s elements that are experts', which ep splits."""
+    sums = {
+        layer: _held([p for p in layer.params if "ep" in p.split], tp, 1).sum(axis=(0, 1))
+        for layer in spec.distinct_layers
     }
     return np.array([sums[layer] for layer in spec.layers])
 

@@ -51,7 +51,7 @@ class Prices:
         per_node = self._problem.devices_per_node
         offset = layout.first_device % per_node
         inside = offset + layout.size <= per_node
-        key = (name, layout.dp, layout.tp, layout.pp, 0 if inside else offset)
+        key = (name, layout.dp, layout.tp, layout.pp, layout.ep, 0 if inside else offset)
         if key not in self._calls:
             self._calls[key] = self._price(self._problem.graph.calls[name], layout)
         return self._calls[key]

@@ -245,7 +245,7 @@ class Estimator:
             for a, b in combinations(range(len(layouts)), 2)
         )
         communicates = tuple(
-            each.tp * each.pp > 1 or (trains and each.dp > 1)
+            each.tp * each.pp * each.ep > 1 or (trains and each.dp > 1)
             for each, trains in zip(layouts, self._trains, strict=True)
         )
         copies = list(zip(self.models, layouts, strict=True))
@@ -262,7 +262,7 @@ class Estimator:
 
     def _in_place(self, model: str, candidate: Candidate, copy: Layout) -> bool:
         home = candidate.layouts[self.home[model]]
-        if (home.tp, home.pp) != (copy.tp, copy.pp):
+        if not home.splits_like(copy):
             return False
         return home is copy or not self.resident.copy(model, home, copy).any()
 

@@ -1,7 +1,8 @@
 """The cost of `search.plan.routes`, without listing them.
 
 A model is cut along its depth wherever a stage of either layout ends, and across wherever a tp
-part ends. In each cell of that grid, the devices that hold it and those that need it are the same.
+part ends. Experts have strips of their own, as ep splits them too. In each cell of that grid, the
+devices that hold it and those that need it are the same.
 """
 
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from functools import lru_cache
 import numpy as np
 
 from search.costs import constants as const
-from search.costs.shard_sizes import by_layer, layer_counts
+from search.costs.shard_sizes import by_layer, layer_counts, routed
 from search.estimate.problem import Problem
 from search.plan.model.spec import ModelSpec
 from search.plan.placement import Layout
@@ -31,9 +32,10 @@ def reallocation(
 ) -> ReallocationPrice:
     profile, per_node = problem.profile, problem.devices_per_node
     network = profile.network
-    elements, messages, held_stages, needed_stages = _depths(spec, home.pp, copy.pp)
-    shares, held_parts, needed_parts = _widths(spec, home.tp, copy.tp)
-    size = np.outer(elements * profile.element_bytes, shares).astype(np.float32)
+    elements, parameters, held_stages, needed_stages = _depths(spec, home.pp, copy.pp)
+    shares, held_parts, needed_parts = _widths(spec, (home.tp, home.ep), (copy.tp, copy.ep))
+    size = (elements * profile.element_bytes @ shares).astype(np.float32)
+    messages = parameters @ (shares > 0)
 
     # By node, device, depth and width.
     first = min(home.first_device, copy.first_device) // per_node * per_node
@@ -47,8 +49,8 @@ def reallocation(
 
     # Seconds for each cell. Sends from one rank are serial. One rank in each node receives a cell,
     # and relays it to the others.
-    near = size / network.within.bandwidth + messages[:, None] * network.within.message_seconds
-    far = size / network.across.bandwidth + messages[:, None] * network.across.message_seconds
+    near = size / network.within.bandwidth + messages * network.within.message_seconds
+    far = size / network.across.bandwidth + messages * network.across.message_seconds
     near, far = near.astype(np.float32), far.astype(np.float32)
     exports = enters.sum(axis=0, dtype=np.float32) / holders.sum(axis=0)
     serves = lackers / np.maximum(holders, 1)
@@ -70,7 +72,7 @@ def reallocation(
     node = max(entering.max(), leaving.max()) / (network.across.bandwidth * network.adapters)
 
     copying = 0.0
-    if (home.tp, home.pp) != (copy.tp, copy.pp):
+    if not home.splits_like(copy):
         kept = np.einsum("ndlw,lw->nd", needs & holds, size)
         copying = 2 * float(kept.max()) / profile.rates.memory
     link = network.across if entering.any() else network.within
@@ -88,18 +90,21 @@ def reallocation(
 
 def _cells(layout: Layout, stages: np.ndarray, parts: np.ndarray, devices: range) -> np.ndarray:
     """By device, depth and width: whether the layout has that cell there."""
-    cells = np.zeros((len(devices), stages.shape[1], parts.shape[1]), bool)
+    cells = np.zeros((len(devices), stages.shape[1], parts.shape[2]), bool)
     start = layout.first_device - devices.start
     own = cells[start : start + len(layout.devices)]
-    own.reshape(layout.pp, layout.dp, layout.tp, *own.shape[1:])[:] = (
-        stages[:, None, None, :, None] & parts[:, None, :]
+    own.reshape(layout.pp, -1, layout.ep, layout.tp, *own.shape[1:])[:] = (
+        stages[:, None, None, None, :, None] & parts[:, :, None, :]
     )
     return cells
 
 
 @lru_cache(maxsize=4096)
 def _depths(spec: ModelSpec, home_pp: int, copy_pp: int) -> tuple[np.ndarray, ...]:
-    """The embedding, runs of layers, the head: elements, parameters, and each side's stages."""
+    """The embedding, runs of layers, the head: elements, parameters, and each side's stages.
+
+    The first two are [depths, 2]: all but experts, and experts.
+    """
     ends = [np.cumsum(layer_counts(spec, pp)) for pp in (home_pp, copy_pp)]
     cuts = np.union1d(*ends)
     layers = np.diff(cuts, prepend=0)
@@ -111,15 +116,38 @@ def _depths(spec: ModelSpec, home_pp: int, copy_pp: int) -> tuple[np.ndarray, ..
         side = np.arange(len(each))[:, None] == stages
         side[-1, 0] |= spec.tied
         sides.append(side)
-    in_layers = np.add.reduceat(by_layer(spec, "elements", 1)[:, 0], cuts - layers)
-    elements = np.array([table, *in_layers, head])
-    return elements, np.array([1, *(layers * const.LAYER_MESSAGES), 2]), *sides
+    experts = routed(spec, 1)[:, 0]
+    sizes = np.stack([by_layer(spec, "elements", 1)[:, 0] - experts, experts], axis=1)
+    counts = np.where(sizes > 0, [const.LAYER_MESSAGES, const.EXPERT_MESSAGES], 0)
+    elements = np.array([(table, 0), *np.add.reduceat(sizes, cuts - layers), (head, 0)])
+    return elements, np.array([(1, 0), *np.add.reduceat(counts, cuts - layers), (2, 0)]), *sides
 
 
 @lru_cache(maxsize=4096)
-def _widths(spec: ModelSpec, home_tp: int, copy_tp: int) -> tuple[np.ndarray, ...]:
-    """Strips across every parameter: each one's share, and each side's parts."""
-    sizes = [by_layer(spec, "elements", tp).sum(axis=0) for tp in (home_tp, copy_tp)]
+def _widths(spec: ModelSpec, *degrees: tuple[int, int]) -> tuple[np.ndarray, ...]:
+    """Strips across every parameter, between two pairs of tp and ep.
+
+    It gives each one's share of the two kinds of weight, [2, strips], and each side's parts, as
+    [ep ranks, tp ranks, strips].
+    """
+    dense = [(by_layer(spec, "elements", tp) - routed(spec, tp)).sum(axis=0) for tp, _ in degrees]
+    shares, *sides = _strips(dense)
+    parts = [np.tile(side, (ep, 1, 1)) for side, (_, ep) in zip(sides, degrees, strict=True)]
+    if not (experts := spec.experts):
+        return np.outer([1, 0], shares), *parts
+    held = [
+        np.array([len(experts.own_experts(tp, t, ep, e)) for t in range(tp) for e in range(ep)])
+        for tp, ep in degrees
+    ]
+    expert_shares, *sides = _strips(held)
+    return np.hstack([np.outer([1, 0], shares), np.outer([0, 1], expert_shares)]), *(
+        np.concatenate([own, side.reshape(tp, ep, -1).swapaxes(0, 1)], axis=2)
+        for own, side, (tp, ep) in zip(parts, sides, degrees, strict=True)
+    )
+
+
+def _strips(sizes: list[np.ndarray]) -> tuple[np.ndarray, ...]:
+    """From each side's parts in a row: the strips' shares, and each side's [parts, strips]."""
     ends = [np.round(np.cumsum(each) / each.sum(), 9) for each in sizes]
     cuts = np.union1d(*ends)
     sides = [np.arange(len(each))[:, None] == np.searchsorted(each, cuts) for each in ends]

@@ -8,7 +8,7 @@ from search.costs.shard_sizes import ShardElements, by_device, shard_elements
 from search.estimate.problem import GB, Problem
 from search.plan.bases import Base, holder
 from search.plan.graph import Call, Kind
-from search.plan.placement import Layout
+from search.plan.placement import Axis, Layout
 from search.plan.shards import shares_memory
 
 
@@ -79,7 +79,7 @@ class ResidentMemory:
         """What a reallocation fills. With LoRA that is the adapters."""
         own = shard_elements(self._problem.specs[model], copy, padded=True)
         held = self._spread(own.trained * self._problem.profile.element_bytes, copy)
-        if (home.tp, home.pp) == (copy.tp, copy.pp):
+        if home.splits_like(copy):
             held[[device for device in copy.devices if shares_memory(home, copy, device)]] = 0
         return held
 
@@ -89,7 +89,7 @@ class ResidentMemory:
         own = shard_elements(self._problem.specs[base.model].base, layout, padded=True)
         held = self._spread(own.total * self._problem.profile.element_bytes, layout)
         others = (home, *(each.layout for each in bases if each != base))
-        if any((each.tp, each.pp) == (layout.tp, layout.pp) for each in others):
+        if any(each.splits_like(layout) for each in others):
             held[[n for n in layout.devices if holder(base, home, bases, n) != layout]] = 0
         return held
 
@@ -102,11 +102,12 @@ class ResidentMemory:
         """For each kind of group, a number that names the device's set of ranks; 0 is the world."""
         devices = self._problem.devices
         own = np.arange(len(layout.devices))
-        kinds = [(own // layout.tp * layout.tp, layout.tp, 1)]
-        if trains:
-            width = layout.stride("pp")
-            kinds.append((own // width * width + own % layout.tp, layout.dp, layout.tp))
-            kinds.append((0 * own, len(own), 1))
+        axes: list[Axis] = ["tp", "dp"] if trains else ["tp"]
+        if layout.ep > 1:
+            axes += ["ep", "edp"] if trains else ["ep"]
+        kinds = [(0 * own, len(own), 1)] if trains else []
+        for size, stride in ((layout.degree(axis), layout.stride(axis)) for axis in axes):
+            kinds.append((own - own % (size * stride) // stride * stride, size, stride))
         numbers = np.zeros((len(kinds), devices), np.int64)
         for row, (first, size, stride) in zip(numbers, kinds, strict=True):
             if 1 < size < devices:

@@ -89,6 +89,10 @@ class Layout:
         dp_rank, pp_rank, tp_rank = self.coordinate(device)
         return ShardId(self.tp, tp_rank, self.pp, pp_rank, self.ep, dp_rank % self.ep)
 
+    def splits_like(self, other: "Layout") -> bool:
+        """Whether the two cut a model into the same shards."""
+        return (self.tp, self.pp, self.ep) == (other.tp, other.pp, other.ep)
+
     def replica(self, dp_rank: int) -> list[int]:
         """The devices of one dp replica. They hold the model once, but 1/ep of its experts."""
         stages = self.group(self.device(dp_rank=dp_rank), "pp")

@@ -89,7 +89,8 @@ def load_user_plan(path: Path, graph: Graph | None = None) -> tuple[Plan, dict[s
     """The plan in a user's file, and for each call the settings that it leaves to the planner."""
     plan = _parse_plan(document := read_document(path), path)
     plan = fit_plan(plan, graph) if graph else plan
-    return plan, {name: _SETTINGS - document["calls"].get(name, {}).keys() for name in plan.calls}
+    open_ = _SETTINGS | {"ep"}
+    return plan, {name: open_ - document["calls"].get(name, {}).keys() for name in plan.calls}
 
 
 def fit_plan(plan: Plan, graph: Graph) -> Plan:

@@ -14,6 +14,8 @@ class CallEstimate:
     dp: int
     tp: int
     pp: int
+    # Of the dp replicas, so many share the experts.
+    ep: int = 1
     seconds: float
 
 

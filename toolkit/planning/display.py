@@ -13,6 +13,7 @@ from search.advice import gigabytes
 from search.estimate.evaluation import held_out_rows
 from search.estimate.problem import GB, Problem
 from search.plan.graph import Kind
+from search.plan.placement import Axis
 from search.plan.schedule import Verb
 from search.staleness_gain import MAX_ADVISED_AGE, WORTHWHILE, StalenessGain
 from toolkit.planning.chosen_plan import ChosenPlan
@@ -67,7 +68,10 @@ def new_table(*columns: str) -> Table:
 
 def _calls(choice: ChosenPlan, letters: dict[str, str]) -> Table:
     plan, graph = choice.plan, choice.problem.graph
-    table = new_table("", "call", "devices", "dp", "tp", "pp", "tokens", "time", "memory", "")
+    axes: list[Axis] = ["dp", "tp", "pp"]
+    if any(spec.experts for spec in choice.problem.specs.values()):
+        axes.append("ep")
+    table = new_table("", "call", "devices", *axes, "tokens", "time", "memory", "")
     table.columns[1].no_wrap = True
     for name in plan.order:
         placement, layout = plan.calls[name], plan.calls[name].layout
@@ -82,7 +86,7 @@ def _calls(choice: ChosenPlan, letters: dict[str, str]) -> Table:
             letters.get(name, "#"),
             Text(name),
             _span_of(layout.devices),
-            *map(str, (layout.dp, layout.tp, layout.pp)),
+            *(str(layout.degree(axis)) for axis in axes),
             f"{placement.micro_batch_tokens:,}",
             duration(plan.predicted.seconds[name]),
             gigabytes(plan.predicted.memory_gb[name]),
