@@ -119,6 +119,10 @@ class Layout:
         groups = self.groups("tp") | self.groups("ep")
         return groups | self.replica_groups() | self.groups(*AXES) if trains else groups
 
+    def communicates(self, *, trains: bool) -> bool:
+        """Whether a call's devices exchange any tensors. If not, it leaves the link lane free."""
+        return self.tp * self.pp * (self.dp if trains else self.ep) > 1
+
     def replica_groups(self) -> set[range]:
         """The groups whose ranks hold the same weights, or the same experts."""
         return self.groups("dp") | self.groups("edp")

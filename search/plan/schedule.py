@@ -191,7 +191,7 @@ def _call_action(call: Call, graph: Graph, plan: Plan, home: dict[str, Layout]) 
         reads.append(("base", model, layout))
     if call.updates:
         writes += [("weights", call.model), ("optimizer", call.model)]
-    communicates = layout.tp * layout.pp > 1 or (call.kind is Kind.TRAIN and layout.dp > 1)
+    communicates = layout.communicates(trains=call.kind is Kind.TRAIN)
     return replace(
         action,
         lanes=(Lane.COMPUTE, Lane.LINK) if communicates and call.takes_samples else (Lane.COMPUTE,),
