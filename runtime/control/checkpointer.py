@@ -57,6 +57,8 @@ class Checkpointer:
         # The steps of the last checkpoint that was begun, and of the last that is whole.
         self._begun = self._published = 0
         self._begun_at = time.monotonic()
+        # The last task that wrote the ranks' files. It reads a host optimizer's state in place.
+        self.writing: Task | None = None
 
     def restore(self, rollouts: Rollouts) -> Generator[None, None, tuple[int, dict[str, Any]]]:
         """Loads the newest whole checkpoint, or a fork's start, or else the models.
@@ -130,7 +132,7 @@ class Checkpointer:
             self._published = step
             self._files.start(log.info, f"saved checkpoints/step-{step}")
 
-        self._start("write", {"step": step}, publish)
+        self.writing = self._start("write", {"step": step}, publish)
 
     def is_best(self, step: int) -> Generator[None, None, bool]:
         """Whether `checkpoint.keep_best` wants a checkpoint of the step that was just evaluated."""

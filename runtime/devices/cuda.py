@@ -16,6 +16,7 @@ from conf.errors import InputError
 from runtime.devices.arenas import Arenas, VirtualMemory
 from runtime.devices.device import Device, Result, use_threads
 from runtime.devices.settings import DeviceSettings
+from runtime.devices.staging import CudaStaging
 
 # Kept from torch for what is allocated later outside it: NCCL's last buffers, kernels and graphs.
 _HEADROOM_BYTES = 1 << 30
@@ -26,6 +27,7 @@ class CudaDevice(Device):
 
     backend, kind = "nccl", "cuda"
     cpu_tuning = False
+    _staging = CudaStaging
 
     def __init__(self, settings: DeviceSettings, index: int) -> None:
         super().__init__(settings)

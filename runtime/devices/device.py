@@ -13,9 +13,10 @@ from torch import Tensor
 
 from runtime.devices.live_tensors import LiveTensors
 from runtime.devices.settings import DeviceSettings
+from runtime.devices.staging import Staging
 from runtime.kernels.table import Kernels
 from search.plan.kernels import TWINS
-from search.plan.sizes import SIZES
+from search.plan.sizes import SIZES, STAGING_SLOTS, staged_weights
 
 Result = TypeVar("Result")
 
@@ -25,6 +26,7 @@ class Device:
 
     backend, kind = "gloo", "cpu"
     captures, cpu_tuning = False, True
+    _staging = Staging
 
     def __init__(self, settings: DeviceSettings) -> None:
         self.place = torch.device("cpu")
@@ -92,8 +94,14 @@ class Device:
         return host_empty(*tensor.shape, dtype=tensor.dtype).copy_(tensor)
 
     def offload_room(self, tensor: Tensor) -> Tensor:
-        """Host memory for a tensor that will go back and forth."""
-        return host_empty(*tensor.shape, dtype=tensor.dtype)
+        """Host memory, full of zeros, for a tensor that will go back and forth."""
+        return host_empty(*tensor.shape, dtype=tensor.dtype).zero_()
+
+    def staging(self, rows: int, columns: int) -> Staging:
+        """An fp32 matrix of zeros on the host, with room on the device for a few chunks of it."""
+        host = self.offload_room(torch.empty(rows, columns, dtype=torch.float32, device="meta"))
+        width = int(staged_weights(columns, self.sizes))
+        return self._staging(host, self.empty(STAGING_SLOTS, rows, width, dtype=torch.float32))
 
     def poison(self, tensor: Tensor) -> None:
         if self.settings.runtime.poison and tensor.is_floating_point():

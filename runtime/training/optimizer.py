@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from conf.sections import Train
+from runtime.devices.device import Device
 from runtime.distributed.mesh import Mesh
 from runtime.model.arrangement import Bucket
 from runtime.model.weights import Buffer, Weights
@@ -27,18 +28,36 @@ class Interval(NamedTuple):
     values: Tensor
 
 
-class Optimizer:
-    """Updates this dp rank's 1/dp of each bucket, and all-gathers the new weights.
+class DeviceState(Buffer):
+    """AdamW's state in the device's memory, fp32 [rows, weights]. It may be offloaded whole."""
 
-    `state` is fp32, [2 or 3, elements / dp]: both moments, and master weights if weights are bf16.
+    def __init__(self, device: Device, rows: int, weights: int) -> None:
+        super().__init__(device, rows, weights, dtype=torch.float32)
+        self.tensor.zero_()
+
+    def chunks(self, columns: slice) -> Iterator[tuple[slice, Tensor]]:
+        """As `Staging` has it. Here there is one chunk, and no copy."""
+        yield columns, self.tensor[:, columns]
+
+    def finish(self) -> None:
+        """No copy is left to wait for."""
+
+
+class Optimizer:
+    """Updates this rank's part of each bucket, and all-gathers the new weights.
+
+    `state` is fp32, [2 or 3, own weights]: both moments, and master weights if weights are bf16.
+    `on_host`, it streams through the device in each update. The same kernel then works on the same
+    numbers, and PCIe, in both directions at once, is faster than a GPU's share of the host's cores.
     """
 
-    def __init__(self, weights: Weights, mesh: Mesh, settings: Train) -> None:
+    def __init__(
+        self, weights: Weights, mesh: Mesh, settings: Train, *, on_host: bool = False
+    ) -> None:
         self._weights, self._mesh, self._settings = weights, mesh, settings
         self.has_masters = mesh.device.dtype != torch.float32
-        size = weights.arrangement.optimizer_size
-        self.state = Buffer(mesh.device, len(MOMENTS) + self.has_masters, size, dtype=torch.float32)
-        self.state.tensor.zero_()
+        shape = len(MOMENTS) + self.has_masters, weights.arrangement.optimizer_size
+        self.state = mesh.device.staging(*shape) if on_host else DeviceState(mesh.device, *shape)
         self.updates = 0
 
     def intervals(self) -> Iterator[Interval]:
@@ -53,34 +72,38 @@ class Optimizer:
     def update(self, gradients: Tensor, scale: float, lr: float) -> None:
         """Applies `gradients * scale`, the reduced flat buffer. All-gathers overlap the updates."""
         self.updates += 1
-        flat, settings = self._weights.flat, self._settings
+        flat, arrangement, settings = self._weights.flat, self._weights.arrangement, self._settings
         step, divisor = (gradients.new_full((), value) for value in (self.updates, 1 / scale))
-        waits = []
-        for bucket in self._weights.arrangement.trained:
-            replicas, state = self._mesh.group(bucket.over), self.state.tensor[:, bucket.own]
-            weights = replicas.own(flat[bucket.whole])
-            values = state[2] if self.has_masters else weights
-            for part, decay in self._by_decay(bucket):
-                # The kernel of torch.optim.AdamW(fused=True), which takes seconds to import.
-                torch._fused_adamw_(
-                    [values[part]],
-                    [replicas.own(gradients[bucket.whole])[part]],
-                    [state[0, part]],
-                    [state[1, part]],
-                    [],
-                    [step],
-                    lr=lr,
-                    beta1=settings.beta1,
-                    beta2=settings.beta2,
-                    weight_decay=decay,
-                    eps=settings.eps,
-                    amsgrad=False,
-                    maximize=False,
-                    grad_scale=divisor,
-                )
+
+        def apply(whole: slice, state: Tensor, decay: float) -> None:
+            # The kernel of torch.optim.AdamW(fused=True), which takes seconds to import.
+            torch._fused_adamw_(
+                [state[2] if self.has_masters else flat[whole]],
+                [gradients[whole]],
+                [state[0]],
+                [state[1]],
+                [],
+                [step],
+                lr=lr,
+                beta1=settings.beta1,
+                beta2=settings.beta2,
+                weight_decay=decay,
+                eps=settings.eps,
+                amsgrad=False,
+                maximize=False,
+                grad_scale=divisor,
+            )
             if self.has_masters:
-                weights.copy_(state[2])
-            waits.append(replicas.start_all_gather(flat[bucket.whole]))
+                flat[whole].copy_(state[2])
+
+        waits = []
+        for bucket in arrangement.trained:
+            shift = arrangement.part_start(bucket, self._mesh.dp_rank) - bucket.own.start
+            for part, decay in self._by_decay(bucket):
+                for own, state in self.state.chunks(_shifted(part, bucket.own.start)):
+                    apply(_shifted(own, shift), state, decay)
+            waits.append(self._mesh.group(bucket.over).start_all_gather(flat[bucket.whole]))
+        self.state.finish()
         for wait in waits:
             wait()
 
@@ -94,6 +117,10 @@ class Optimizer:
             decays.append(each)
         parts = zip(pairwise([*starts, size]), decays, strict=True)
         return [(slice(start, stop), each) for (start, stop), each in parts if start < stop]
+
+
+def _shifted(span: slice, by: int) -> slice:
+    return slice(span.start + by, span.stop + by)
 
 
 def learning_rate(settings: Train, peak: float, step: int) -> float:

@@ -34,11 +34,17 @@ class Trainer:
     """Trains one rank's shard of a model. Gradients exist only during a call."""
 
     def __init__(
-        self, weights: Weights, mesh: Mesh, settings: Train, *, keep_tokens: int = KEEP_ALL
+        self,
+        weights: Weights,
+        mesh: Mesh,
+        settings: Train,
+        *,
+        keep_tokens: int = KEEP_ALL,
+        host_optimizer: bool = False,
     ) -> None:
         self._weights, self._mesh, self._settings = weights, mesh, settings
         self._keep_tokens = keep_tokens
-        self.optimizer = Optimizer(weights, mesh, settings)
+        self.optimizer = Optimizer(weights, mesh, settings, on_host=host_optimizer)
         self._skips = 0
 
     def train(

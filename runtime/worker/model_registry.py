@@ -16,6 +16,7 @@ from torch import Tensor
 from conf.errors import InputError
 from conf.sections import Train
 from runtime.checkpoint.contents import CheckpointReader, tensor_name
+from runtime.devices.staging import Staging
 from runtime.distributed.mesh import Mesh
 from runtime.distributed.network import Network
 from runtime.folder import Inputs
@@ -155,6 +156,12 @@ class ModelRegistry:
             tensors |= {tensor_name(model, each): each.values for each in own}
         return tensors
 
+    def lives_on_host(self, view: Tensor) -> bool:
+        """Whether it is a view of a host optimizer's state."""
+        states = (trainer.optimizer.state for trainer in self.trainers.values())
+        hosted = {s.content.untyped_storage().data_ptr() for s in states if isinstance(s, Staging)}
+        return view.untyped_storage().data_ptr() in hosted
+
     def intervals(self, model: str) -> Iterator[Interval]:
         """This dp rank's part of a home's weights, and of its optimizer's state."""
         if model in self.trainers:
@@ -194,7 +201,8 @@ class ModelRegistry:
     def _movable(self, model: str) -> set[Buffer]:
         """What an offload moves: a trained model's optimizer state, or another model's weights."""
         if model in self.trainers:
-            return {self.trainers[model].optimizer.state}
+            state = self.trainers[model].optimizer.state
+            return {state} if isinstance(state, Buffer) else set()
         return {self._homes[model].buffer, self._masters[model]}
 
     def _load_model(self, model: str, saved: CheckpointReader | None) -> None:
@@ -204,8 +212,14 @@ class ModelRegistry:
         weights = self._homes[model] = self._new_weights(model, layout)
         exact, masters = None, {}
         if model in self._graph.trained:
-            keep_tokens = self._plan.calls[self._graph.trained[model]].keep_tokens
-            trainer = Trainer(weights, mesh, self._train, keep_tokens=keep_tokens)
+            placement = self._plan.calls[self._graph.trained[model]]
+            trainer = Trainer(
+                weights,
+                mesh,
+                self._train,
+                keep_tokens=placement.keep_tokens,
+                host_optimizer=placement.host_optimizer,
+            )
             self.trainers[model], optimizer = trainer, trainer.optimizer
             optimizer.updates = saved.manifest.updates[model] if saved else 0
             for kind, piece, start, values in optimizer.intervals():

@@ -1,6 +1,9 @@
 """The runtime's fixed sizes on each kind of device, which the estimator must know too."""
 
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -13,11 +16,17 @@ class Sizes:
     logit_tokens: int
     # In one decode step of one stage.
     max_num_seqs: int
+    # The most weights whose state a host optimizer moves in one copy.
+    optimizer_chunk: int
 
 
 SIZES = {
-    "cpu": Sizes(block_size=16, round_steps=8, logit_tokens=256, max_num_seqs=256),
-    "cuda": Sizes(block_size=16, round_steps=16, logit_tokens=2048, max_num_seqs=512),
+    "cpu": Sizes(
+        block_size=16, round_steps=8, logit_tokens=256, max_num_seqs=256, optimizer_chunk=1 << 17
+    ),
+    "cuda": Sizes(
+        block_size=16, round_steps=16, logit_tokens=2048, max_num_seqs=512, optimizer_chunk=1 << 23
+    ),
 }
 _MAX_HEADROOM = 512
 # Captured decode steps have one of these batch sizes, or a multiple of the last.
@@ -30,6 +39,10 @@ SHORTEST_SPLIT, LONGEST_SPLIT = 256, 4096
 _FILLING_PROGRAMS, _MAX_SPLITS = 512, 64
 # Each dp rank's part of a bucket of the flat buffer is a multiple of so many elements.
 BUCKET_ALIGNMENT = 64
+# A host optimizer has so many chunks on the device: one arrives, one is updated, and one leaves.
+STAGING_SLOTS = 3
+# It cuts a small state into this many, so that the device never holds most of it.
+_MIN_CHUNKS = 16
 # The attention twin pads sequences into one batch while its work grows by at most this factor.
 MAX_ATTENTION_PADDING = 1.2
 # In prefill, it masks at most this many query-key pairs at once.
@@ -41,6 +54,12 @@ BUNDLE_SIZES, BLOCK_READ_COST = (2, 3, 4, 5, 8), 8
 DIGIT_BITS = 12
 # A rank has room for this many times an even share of a pass's token-expert pairs.
 EXPERT_HEADROOM = 2
+
+
+def staged_weights(owned: Any, sizes: Sizes) -> Any:
+    """The weights in a chunk of a host optimizer that has the state of `owned`, or of an array."""
+    blocks = np.maximum(1, -(-owned // (_MIN_CHUNKS * BUCKET_ALIGNMENT)))
+    return np.minimum(blocks * BUCKET_ALIGNMENT, sizes.optimizer_chunk)
 
 
 def graph_batch(sequences: int) -> int:

@@ -118,7 +118,7 @@ def install_fake(monkeypatch):
     def nothing(*_, **__):
         return None
 
-    stream = SimpleNamespace(wait_stream=nothing)
+    stream = SimpleNamespace(wait_stream=nothing, wait_event=nothing)
     cudart = SimpleNamespace(cudaHostRegister=logged("pin"), cudaHostUnregister=logged("unpin"))
     fakes = {
         **dict.fromkeys(["set_device", "synchronize", "check_error"], nothing),
