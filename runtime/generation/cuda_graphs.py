@@ -38,7 +38,7 @@ class CudaGraphs:
         # A device runs one call at a time, so all caches share an arena.
         cache = KVCache(stage, self._num_blocks, arena="cache")
         if self.enabled:
-            buffers = stage.weights.flat, cache.tensor
+            buffers = *stage.weights.flats, cache.tensor
             bound = tuple((each.data_ptr(), each.shape) for each in buffers)
             # NCCL wants all ranks of a collective to replay, or none.
             moved = stage.device.tensor([int(bound != self._bound)])

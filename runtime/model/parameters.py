@@ -24,7 +24,7 @@ class Parameters:
         """Several parameters give one fused tensor."""
         names = [p.name if layer is None else layer_param_name(layer, p) for p in params]
         arrangement = self._weights.arrangement
-        parameter = arrangement.view(self._weights.flat, *names)
+        parameter = self._weights.view(*names)
         if self._gradients is not None and params[0].trainable:
             parameter = parameter.detach().requires_grad_()
             parameter.grad_dtype = torch.float32

@@ -50,18 +50,39 @@ class Buffer:
 
 
 class Weights:
-    """One rank's shard of a model in one layout: a flat buffer, and where each slice lies."""
+    """One rank's shard of a model in one layout: a flat buffer, and where each slice lies.
+
+    With a `base` of the same shard, the frozen slices are that one's, and the buffer has the rest.
+    """
 
     def __init__(
-        self, spec: ModelSpec, layout: Layout, rank: int, device: Device, arena: Hashable = None
+        self,
+        spec: ModelSpec,
+        layout: Layout,
+        rank: int,
+        device: Device,
+        arena: Hashable = None,
+        base: "Weights | None" = None,
     ) -> None:
-        self.spec, self._shard_id = spec, layout.shard_id(rank)
+        self.spec, self._shard_id, self._base = spec, layout.shard_id(rank), base
         self.arrangement = arrange(spec, self._shard_id, layout.dp)
-        self.buffer = Buffer(device, self.arrangement.size, arena=arena)
+        size = self.arrangement.trained_size if base else self.arrangement.size
+        self.buffer = Buffer(device, size, arena=arena if size else None)
 
     @property
     def flat(self) -> Tensor:
         return self.buffer.tensor
+
+    @property
+    def flats(self) -> tuple[Tensor, ...]:
+        """All the memory that `view` reads."""
+        return (self.flat, self._base.flat) if self._base else (self.flat,)
+
+    def view(self, *names: str) -> Tensor:
+        """As `Arrangement.view`."""
+        if self._base and not self.arrangement.slices[names[0]].param.trainable:
+            return self._base.view(*names)
+        return self.arrangement.view(self.flat, *names)
 
     def interval(self, name: str, start: int, stop: int) -> Tensor:
         return self.arrangement.interval(self.flat, name, start, stop)

@@ -42,13 +42,13 @@ class ModelCalls:
         """Runs a call. One rank of each replica returns the keys that it wrote, and reports."""
         assert action.model and action.layout and loader.call.model
         mesh, call = Mesh(self.network, action.layout), loader.call
-        weights = self.models.weights(action.model, action.layout)
+        weights = self.models.weights(action.model, action.layout, base_only=call.base_only)
         if call.kind is Kind.EMA:
             self.models.update_ema(loader.call.model, weights, call.rate)
             return {}, Reply()
         if call.kind is Kind.TRAIN and not loader.request.evaluating:
             return {}, self._train(mesh, loader)
-        return self._infer(Stage(weights, mesh), loader)
+        return self._infer(Stage(weights, mesh, adapters=not call.base_only), loader)
 
     def _infer(self, stage: Stage, loader: BatchLoader) -> tuple[Columns, Reply]:
         loss_head = self._loss_head(stage.mesh, loader)

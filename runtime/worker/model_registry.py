@@ -3,6 +3,7 @@
 A model's *home* is the layout that owns its weights and its optimizer. A call in another layout
 reads a *copy*, which `reallocate` fills from the home before the call and `free_copy` releases
 after it. Where a rank has the same shard in both layouts, the home's memory serves as the copy.
+With LoRA a copy is only the adapters, over a base that stays in its layout.
 """
 
 import math
@@ -27,13 +28,14 @@ from runtime.model.weights import Buffer, Weights
 from runtime.reallocation import Reallocation
 from runtime.training.optimizer import WEIGHT, Interval
 from runtime.training.trainer import Trainer
+from runtime.worker.base_store import BaseStore
 from search.plan.graph import Graph, Kind
 from search.plan.groups import call_groups, large_collectives, loading_groups
 from search.plan.model.spec import ModelSpec
 from search.plan.placement import Layout
 from search.plan.plan import Plan
 from search.plan.routes import routes
-from search.plan.schedule import Verb, compile_schedule, homes
+from search.plan.schedule import Verb, bases, compile_schedule, homes
 from search.plan.shards import shares_memory
 
 
@@ -63,6 +65,14 @@ class ModelRegistry:
         self._copies_lock = Lock()
         self._reallocations: dict[tuple[str, Layout], Reallocation] = {}
         self._offloaded = {m for m in graph.models if plan.calls[graph.home_call(m)].offload}
+        self._generating = {
+            (call.model or "", plan.calls[name].layout)
+            for name, call in graph.calls.items()
+            if call.kind is Kind.GENERATE
+        }
+        self.bases = BaseStore(
+            bases(graph, plan), specs, self.home_layouts, network, self._generating
+        )
         self.trainers: dict[str, Trainer] = {}
         # What an untrained model saves: its weights, or their fp32 masters if it follows another.
         self._masters: dict[str, Buffer] = {}
@@ -71,18 +81,17 @@ class ModelRegistry:
 
     def connect(self) -> None:
         """Make every group and peer connection that the plan will use."""
-        peers: set[int] = set()
+        peers = self.bases.prepare(self._reallocation)
         for placement in self._plan.calls.values():
             if self._rank in placement.layout.devices:
                 peers.update(placement.layout.group(self._rank, "pp"))
-        bucket = max(1, int(self._bucket_mb * 1e6 / self._network.device.dtype.itemsize))
         for action in compile_schedule(self._graph, self._plan):
             if action.verb is Verb.REALLOCATE and self._rank in action.devices:
                 assert action.model and action.layout
                 spec, home = self.specs[action.model], self.home_layouts[action.model]
-                found = routes(spec, home, action.layout, self._network.devices_per_node, bucket)
-                self._reallocations[action.model, action.layout] = Reallocation(found, self._rank)
-                peers |= self._reallocations[action.model, action.layout].peers
+                found = self._reallocation(spec, home, action.layout)
+                self._reallocations[action.model, action.layout] = found
+                peers |= found.peers
         groups = call_groups(self._graph, self._plan)
         self._network.connect(groups, peers, large_collectives(self._graph, self._plan))
 
@@ -97,12 +106,15 @@ class ModelRegistry:
             for model in sorted(self.home_layouts, key=lambda model: model not in self._offloaded):
                 if self._rank in self.home_layouts[model].devices:
                     self._load_model(model, saved if saved and saved.holds(model) else None)
-                    if model in self._offloaded:
-                        self.offload(model)
+                self.bases.fill(model, self._homes.get(model))
+                if model in self._homes and model in self._offloaded:
+                    self.offload(model)
 
-    def weights(self, model: str, layout: Layout) -> Weights:
+    def weights(self, model: str, layout: Layout, *, base_only: bool = False) -> Weights:
         if shares_memory(self.home_layouts[model], layout, self._rank):
             return self._homes[model]
+        if base_only and (base := self.bases.get(model, layout)):
+            return base
         with self._copies_lock:
             self._advance_copy(model, layout)
             return self._copies[model, layout]
@@ -114,7 +126,7 @@ class ModelRegistry:
             with self._copies_lock:
                 self._advance_copy(model, layout)
                 if (model, layout) in self._copies:
-                    copy = Weights(self.specs[model], layout, self._rank, self._network.device)
+                    copy = self._new_weights(model, layout, fixed=False)
                     self._next_copies[model, layout] = copy
                 else:
                     copy = self._copies[model, layout] = self._new_weights(model, layout)
@@ -184,19 +196,20 @@ class ModelRegistry:
             arrived.buffer.release()
         self._copies[model, layout] = copy
 
-    def _new_weights(self, model: str, layout: Layout) -> Weights:
+    def _reallocation(self, spec: ModelSpec, home: Layout, copy: Layout) -> Reallocation:
+        network = self._network
+        bucket = max(1, int(self._bucket_mb * 1e6 / network.device.dtype.itemsize))
+        return Reallocation(routes(spec, home, copy, network.devices_per_node, bucket), self._rank)
+
+    def _new_weights(self, model: str, layout: Layout, *, fixed: bool = True) -> Weights:
         """Empty weights. If they generate and are freed between calls, they get an arena (a fixed
         address), so that captured CUDA graphs stay valid."""
         home = self.home_layouts[model]
-        generates = any(
-            call.kind is Kind.GENERATE
-            and call.model == model
-            and (self._plan.calls[name].layout == layout or layout == home)
-            for name, call in self._graph.calls.items()
-        )
+        generates = any(own == model and layout in (at, home) for own, at in self._generating)
         offloads = model not in self._graph.trained and model in self._offloaded
-        arena = (model, layout) if generates and (layout != home or offloads) else None
-        return Weights(self.specs[model], layout, self._rank, self._network.device, arena)
+        arena = (model, layout) if fixed and generates and (layout != home or offloads) else None
+        base = self.bases.get(model, layout)
+        return Weights(self.specs[model], layout, self._rank, self._network.device, arena, base)
 
     def _movable(self, model: str) -> set[Buffer]:
         """What an offload moves: a trained model's optimizer state, or another model's weights."""

@@ -129,8 +129,8 @@ class Worker:
             assert self._host_calls
             columns, reply = self._host_calls.perform(self._loader(request, call))
         elif call.kind is Kind.GENERATE:
-            weights = self._models.weights(action.model, action.layout)
-            stage = Stage(weights, Mesh(self._network, action.layout))
+            weights = self._models.weights(action.model, action.layout, base_only=call.base_only)
+            stage = Stage(weights, Mesh(self._network, action.layout), adapters=not call.base_only)
             shares = [self._loader(replace(request, **share), call) for share in request.shares]
             columns, reply = {}, self._generate_calls.perform(stage, call, request, shares)
         else:
@@ -166,8 +166,11 @@ class Worker:
         if action.verb is Verb.REALLOCATE:
             received = self._models.reallocate(action.model, action.layout)
             return Reply(totals={"realloc_bytes": received})
-        move = self._models.offload if action.verb is Verb.OFFLOAD else self._models.reload
-        move(action.model)
+        models, outward = self._models, action.verb is Verb.OFFLOAD
+        if action.moves_base:
+            (models.bases.offload if outward else models.bases.reload)(action.model, action.layout)
+        else:
+            (models.offload if outward else models.reload)(action.model)
         return Reply()
 
     def _out_of_memory(self, name: str) -> str:

@@ -43,7 +43,7 @@ def build_graph(config: Config, *, retokenize: bool = False) -> Graph:
         is_reward = call.kind is Kind.REWARD
         calls += expand_reward(call, config, frozen if retokenize else ()) if is_reward else [call]
     if config.train.ref_ema:
-        calls.append(_ema_call(calls, name, config.train.ref_ema))
+        calls.append(_ema_call(calls, name, config))
     by_name = {call.name: call for call in calls}
     if len(by_name) < len(calls):
         twice = next(call.name for call in calls if by_name[call.name] is not call)
@@ -157,12 +157,18 @@ def _check_outputs(call: Call, where: str, config: Config) -> Call:
     return replace(call, response=tokens[0])
 
 
-def _ema_call(calls: list[Call], algorithm: str, rate: float) -> Call:
+def _ema_call(calls: list[Call], algorithm: str, config: Config) -> Call:
     trained = {call.model for call in calls if call.kind is Kind.TRAIN}
     if "actor" not in trained or "ref" in trained or all(call.model != "ref" for call in calls):
         raise InputError(
             f"train.ref_ema needs a trained actor and a reference; {algorithm} lacks one."
         )
+    if lora := next((m for m in ("actor", "ref") if config.models[m].lora_rank), None):
+        raise InputError(
+            f"train.ref_ema averages all the actor's weights into the reference's, and the {lora} "
+            f"has a LoRA adapter (models.{lora}.lora_rank). Unset one of the two keys."
+        )
+    rate = config.train.ref_ema
     return Call(name="ref_follow", kind=Kind.EMA, model="ref", source="actor", rate=rate)
 
 

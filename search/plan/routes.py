@@ -32,6 +32,7 @@ def routes(
 
     A slice comes from the same device, else from the same node, else from the least loaded
     holder. It enters a node once, through the least loaded of the devices that need it.
+    Frozen parameters stay where they are (`bases.py`).
     A bucket here limits one exchange, and is unrelated to the gradients' buckets.
     """
     sent: Counter[int] = Counter()
@@ -95,6 +96,6 @@ def _holders(spec: ModelSpec, layout: Layout) -> Holders:
     for device in (each for dp_rank in range(layout.ep) for each in layout.replica(dp_rank)):
         groups = {axis: layout.group(device, axis) for axis in ("dp", "edp")}
         for piece in shard(spec, layout.shard_id(device)):
-            if (replicas := groups[piece.param.replicas])[0] == device:
+            if piece.param.trainable and (replicas := groups[piece.param.replicas])[0] == device:
                 holders[piece.name].append((piece.start, piece.stop, replicas))
     return holders
