@@ -245,7 +245,7 @@ class Estimator:
             for a, b in combinations(range(len(layouts)), 2)
         )
         communicates = tuple(
-            each.tp * each.pp * each.ep > 1 or (trains and each.dp > 1)
+            each.communicates(trains=trains)
             for each, trains in zip(layouts, self._trains, strict=True)
         )
         copies = list(zip(self.models, layouts, strict=True))

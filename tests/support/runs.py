@@ -6,6 +6,8 @@ from dataclasses import replace
 from threading import Event
 from unittest.mock import patch
 
+import pytest
+
 from conf.compose import compose
 from runtime.checkpoint.manifest import published
 from runtime.folder import RunFolder
@@ -99,3 +101,19 @@ def difference(ours, theirs):
         max(float((ours[name] - theirs[name]).abs().max().nan_to_num(scale)) for name in ours)
         / scale
     )
+
+
+def assert_same_result(run, expected, models, weights=1e-5, steps=(2, 3)):
+    """Samples, metrics, last weights, and the gradients in the checkpoints of `steps`."""
+
+    def text(samples):
+        return [(each["step"], each["prompt"], each["completion"]) for each in samples]
+
+    assert text(run.samples) == text(expected.samples)
+    for name in {"loss", "grad_norm", "reward", "kl", "entropy"} & expected.metrics[0].keys():
+        assert run.column(name) == pytest.approx(expected.column(name), rel=1e-4, abs=1e-5), name
+    for model in models:
+        for step in steps:
+            ours, theirs = (each.saved(model, "exp_avg", step) for each in (run, expected))
+            assert difference(ours, theirs) < 1e-4
+        assert difference(run.saved(model), expected.saved(model)) < weights

@@ -64,6 +64,19 @@ def test_the_replay_finds_sends_that_only_a_buffer_would_let_through():
         traffic.check_groups([[("batch", (0, 1, 2), [send(1)])]])
 
 
+def test_the_replay_holds_an_all_to_all_to_its_sizes_and_its_order():
+    def swap(sends, receives):
+        return traffic.ALL_TO_ALL, BOTH, (sends, receives)
+
+    first, second, summing = swap([4, 8], [4, 0]), swap([0, 2], [8, 2]), ("all_reduce", BOTH, 4)
+    traffic.replay([[first, summing], [second, summing]])
+    with pytest.raises(AssertionError, match="disagree on the sizes"):
+        traffic.replay([[first], [swap([0, 2], [4, 2])]])
+    for other in ([summing, second], [summing]):
+        with pytest.raises(AssertionError, match="deadlock"):
+            traffic.replay([[first, summing], other])
+
+
 class OnlyMeta(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **(kwargs or {}))

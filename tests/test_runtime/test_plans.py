@@ -7,7 +7,7 @@ import torch
 
 from conf.sections import Train
 from tests.support.models import load, save_tiny
-from tests.support.runs import at, difference, train
+from tests.support.runs import assert_same_result, at, difference, train
 
 STEPS = 3
 PPO_PLANS = {
@@ -113,20 +113,6 @@ def alone(ranks, keys, tmp_path_factory):
         return runs[key]
 
     return run
-
-
-def assert_same_result(run, expected, models, weights=1e-5):
-    def text(samples):
-        return [(each["step"], each["prompt"], each["completion"]) for each in samples]
-
-    assert text(run.samples) == text(expected.samples)
-    for name in {"loss", "grad_norm", "reward", "kl", "entropy"} & expected.metrics[0].keys():
-        assert run.column(name) == pytest.approx(expected.column(name), rel=1e-4, abs=1e-5), name
-    for model in models:
-        for step in (2, STEPS):
-            ours, theirs = (each.saved(model, "exp_avg", step) for each in (run, expected))
-            assert difference(ours, theirs) < 1e-4
-        assert difference(run.saved(model), expected.saved(model)) < weights
 
 
 @pytest.mark.parametrize("name", PPO_PLANS)
