@@ -22,7 +22,7 @@ def best_offload(
 ) -> Estimate:
     """Tries offload on the `free` calls, where the plan does not fit or run at its best without."""
     plain = estimator.estimate(candidate)
-    homes = [home for home in estimator.home.values() if free is None or home in free]
+    homes = [home for home in estimator.offloadable(candidate) if free is None or home in free]
     if plain.fits:  # Only room on the devices of a call that is slowed can gain anything.
         cramped = _cramped_devices(estimator, plain)
         homes = [home for home in homes if not cramped.isdisjoint(candidate.layouts[home].devices)]

@@ -17,7 +17,9 @@ _PENALTIES = (0.02, 0.1, 0.5, 3.0, 3.0)
 class LocalSearch:
     def __init__(self, space: Space, objective: Objective) -> None:
         self._space, self._objective, self._estimator = space, objective, space.estimator
-        calls, homes = range(len(space.layouts)), self._estimator.home.values()
+        calls, estimator = range(len(space.layouts)), self._estimator
+        adapted = (call for call in calls if estimator.models[call] in estimator.graph.adapted)
+        homes = dict.fromkeys((*estimator.home.values(), *adapted))
         self._choices: list[Neighbours] = [
             *(partial(self._offloads, home) for home in homes),
             *(partial(self._layouts, call) for call in calls),
@@ -47,6 +49,8 @@ class LocalSearch:
         return candidate, best_cost
 
     def _offloads(self, home: int, candidate: Candidate) -> Iterator[Candidate]:
+        if home not in self._estimator.offloadable(candidate):
+            return
         for prefetch in range(1 if candidate.offload[home] else 2):
             yield candidate.with_call(home, offload=not candidate.offload[home], prefetch=prefetch)
 

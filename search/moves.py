@@ -116,7 +116,7 @@ class Moves:
         return candidate._replace(layouts=tuple(layouts))
 
     def _toggle_offload(self, candidate: Candidate) -> Candidate:
-        home = self._random.choice(list(self._estimator.home.values()))
+        home = self._random.choice(self._estimator.offloadable(candidate))
         early = self._random.randrange(2)
         return candidate.with_call(home, offload=not candidate.offload[home], prefetch=early)
 

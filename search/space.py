@@ -92,8 +92,9 @@ class Space:
 
     def fetches(self, candidate: Candidate, call: int) -> bool:
         """Whether the call's weights or state have to be brought to it."""
-        home = self.estimator.home[self.estimator.models[call]]
-        return candidate.layouts[call] != candidate.layouts[home] or candidate.offload[call]
+        graph, home = self.estimator.graph, self.estimator.home[self.estimator.models[call]]
+        away = candidate.layouts[call] != candidate.layouts[home]
+        return (away and not graph.calls[graph.placed[call]].base_only) or candidate.offload[call]
 
     def mirrored(self, layout: Layout) -> Layout:
         """The same layout at the other end of the cluster."""
@@ -102,6 +103,13 @@ class Space:
     def normalize(self, candidate: Candidate) -> Candidate:
         """The candidate without an ep that has nothing to split, or a prefetch nothing to fetch."""
         candidate = candidate._replace(layouts=suited(self.estimator, candidate.layouts))
+        if self.estimator.graph.adapted:  # A base's offload is said once, by its first call.
+            estimator, offload = self.estimator, candidate.offload
+            away = {
+                estimator.index[base.call] for base in estimator.bases(candidate) if base.offload
+            }
+            away.update(home for home in estimator.home.values() if offload[home])
+            candidate = candidate._replace(offload=tuple(n in away for n in range(len(offload))))
         prefetch = (
             n and n * self.fetches(candidate, call) for call, n in enumerate(candidate.prefetch)
         )

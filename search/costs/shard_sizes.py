@@ -124,6 +124,11 @@ def layer_elements(spec: ModelSpec, layout: Layout) -> ShardElements:
     return _by_kind(*np.max(layers, axis=(0, 2, 3)).tolist(), layout)
 
 
+def trained_by_layer(spec: ModelSpec) -> np.ndarray:
+    """[layers, 2]: a whole layer's trained elements, as `ShardElements.dense` and `.experts`."""
+    return np.array([_layer_elements(layer, 1, 1)[:2, 0, 0] for layer in spec.layers])
+
+
 def by_device(held: np.ndarray, layout: Layout) -> np.ndarray:
     """[stages, ep ranks, tp ranks], as a value for each of the layout's devices."""
     return np.repeat(held[:, None], layout.degree("edp"), axis=1).ravel()

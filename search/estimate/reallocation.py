@@ -11,7 +11,7 @@ from functools import lru_cache
 import numpy as np
 
 from search.costs import constants as const
-from search.costs.shard_sizes import by_layer, layer_counts, routed
+from search.costs.shard_sizes import by_layer, layer_counts, routed, trained_by_layer
 from search.estimate.problem import Problem
 from search.plan.model.spec import ModelSpec
 from search.plan.placement import Layout
@@ -103,21 +103,22 @@ def _cells(layout: Layout, stages: np.ndarray, parts: np.ndarray, devices: range
 def _depths(spec: ModelSpec, home_pp: int, copy_pp: int) -> tuple[np.ndarray, ...]:
     """The embedding, runs of layers, the head: elements, parameters, and each side's stages.
 
-    The first two are [depths, 2]: all but experts, and experts.
+    The first two are [depths, 2]: all but experts, and experts. Frozen parameters do not move.
     """
     ends = [np.cumsum(layer_counts(spec, pp)) for pp in (home_pp, copy_pp)]
     cuts = np.union1d(*ends)
     layers = np.diff(cuts, prepend=0)
-    table = spec.vocab * spec.hidden
-    head = spec.hidden + (0 if spec.tied or spec.scores else table)
+    table = spec.vocab * spec.hidden * (not spec.has_lora)
+    head = spec.hidden * (spec.scores or not spec.has_lora) + (
+        0 if spec.tied or spec.scores else table
+    )
     sides = []
     for each in ends:
         stages = np.array([0, *np.searchsorted(each, cuts), len(each) - 1])
         side = np.arange(len(each))[:, None] == stages
         side[-1, 0] |= spec.tied
         sides.append(side)
-    experts = routed(spec, 1)[:, 0]
-    sizes = np.stack([by_layer(spec, "elements", 1)[:, 0] - experts, experts], axis=1)
+    sizes = trained_by_layer(spec)
     counts = np.where(sizes > 0, [const.LAYER_MESSAGES, const.EXPERT_MESSAGES], 0)
     elements = np.array([(table, 0), *np.add.reduceat(sizes, cuts - layers), (head, 0)])
     return elements, np.array([(1, 0), *np.add.reduceat(counts, cuts - layers), (2, 0)]), *sides
