@@ -1,6 +1,6 @@
 """The config's sections other than `cluster`: their keys, defaults, tags and meanings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from conf.errors import InputError
@@ -8,6 +8,7 @@ from conf.keys import Tag, key
 
 # The model roles that every config has, with their heads. An algorithm's calls may name more.
 ROLES = {"actor": "lm", "ref": "lm", "critic": "value", "reward": "reward"}
+LORA_KEYS = ("lora_rank", "lora_alpha", "lora_targets", "lora_path")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +33,10 @@ class Model:
     reward_weight: float | None = key(None, Tag.REPLAN)
     """Makes a role of your own a further reward model, whose score has this weight. With 0 it is
     only logged."""
+
+    def with_lora_of(self, other: "Model") -> "Model":
+        """This model, with the other's LoRA keys where it sets none."""
+        return replace(self, **{n: getattr(self, n) or getattr(other, n) for n in LORA_KEYS})
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from conf.errors import InputError
 from conf.files import read_document, write_document
 from runtime.stored import read_record
+from search.plan.model.lora import Lora
 from search.plan.model.reading import read_spec
 from search.plan.model.spec import ModelSpec
 
@@ -36,11 +37,15 @@ class Inputs:
     untied: list[str] = field(default_factory=list)
     # The seed of random weights, where it is not the run's: a fork keeps its source's.
     weights_seed: int | None = None
+    # The models with LoRA, and the folders of the PEFT adapters that some of them start from.
+    lora: dict[str, Lora] = field(default_factory=dict)
+    adapters: dict[str, str] = field(default_factory=dict)
 
     def spec(self, model: str, *, scores: bool) -> ModelSpec:
         spec = read_spec(Path(self.models[model]), scores=scores)
         tied = spec.tied and model not in self.untied
-        return spec.with_head(tied=tied, used_vocab=self.used_vocab)
+        spec = spec.with_head(tied=tied, used_vocab=self.used_vocab)
+        return spec.with_lora(self.lora[model]) if model in self.lora else spec
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -54,7 +54,7 @@ class Linear:
 
     @torch.no_grad()
     def backward(self, x: Tensor | None, grad: Tensor) -> Tensor:
-        """Adds to the parameters' gradients, and returns that of `x`. If frozen, it needs no `x`."""
+        """Adds to the parameters' gradients, and returns that of `x`, which only they need."""
         grad_x = grad @ self.weight
         if self._adapter and x is not None:
             self._adapter.backward(x, grad, grad_x)

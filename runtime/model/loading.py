@@ -12,7 +12,7 @@ from torch import Tensor
 
 from runtime.devices.device import host_empty
 from runtime.distributed.group import Group
-from runtime.model.arrangement import Arrangement
+from runtime.model.arrangement import Arrangement, Bucket
 from runtime.model.expert_chunks import ExpertChunk, expert_chunks
 from runtime.model.pretrained import Pretrained
 from runtime.model.tensor_reader import TORCH_DTYPES, StoredTensor
@@ -49,14 +49,20 @@ class Chunk(NamedTuple):
 
     def read(self) -> Tensor:
         """A contiguous host tensor of `shape`."""
-        dtype, width = self.dtype, prod(self.stored.shape[1:])
-        rows = host_empty(len(self.rows), width, dtype=dtype)
-        self.stored.read_into(rows.view(torch.uint8).numpy(), self.rows.start * width)
+        rows = stored_rows(self.stored, self.rows)
         if rows.shape == self.shape:
             return rows
         # tp splits this weight by columns. To read just those would take a read for each row.
         columns = rows[:, self.piece.rows.start : self.piece.rows.stop]
-        return host_empty(*self.shape, dtype=dtype).copy_(columns)
+        return host_empty(*self.shape, dtype=self.dtype).copy_(columns)
+
+
+def stored_rows(stored: StoredTensor, rows: range) -> Tensor:
+    """[rows, the elements of one], in the file's dtype."""
+    width = prod(stored.shape[1:])
+    values = host_empty(len(rows), width, dtype=getattr(torch, TORCH_DTYPES[stored.dtype]))
+    stored.read_into(values.view(torch.uint8).numpy(), rows.start * width)
+    return values
 
 
 def fill(
@@ -66,12 +72,14 @@ def fill(
     dp: Group = _ALONE,
     *,
     edp: Group | None = None,
+    base: Source | Pretrained | None = None,
     exact: Tensor | None = None,
     masters: Mapping[str, Target] | None = None,
 ) -> None:
     """Loads a shard into `flat`. All ranks of `dp` call this, and share the reading.
 
-    With ep, the ranks of `edp` share that of the experts.
+    With ep, the ranks of `edp` share that of the experts. `base` has the frozen parameters, if
+    `source` does not.
     The same read fills `exact`, an fp32 twin of `flat`, and this replica's `masters`, by name.
     """
     flats = [flat] if exact is None else [flat, exact]
@@ -79,12 +87,16 @@ def fill(
         for gap in arrangement.padding():
             each[gap] = 0
     groups = {"dp": dp, "edp": edp or dp}
-    if isinstance(source, Pretrained):
+    frozen = arrangement.buckets[len(arrangement.trained) :]
+    for buckets, origin in ((arrangement.trained, source), (frozen, base or source)):
+        if not isinstance(origin, Pretrained):
+            _load_by_overlap(flats, masters or {}, arrangement, buckets, origin, groups)
+            continue
+        names = {piece.name for bucket in buckets for piece in bucket.members}
+        held = [piece for piece in arrangement.slices.values() if piece.name in names]
         for axis, replicas in groups.items():
-            pieces = [p for p in arrangement.slices.values() if p.size and p.param.replicas == axis]
-            _load_by_chunk(flats, masters or {}, arrangement, pieces, source, replicas)
-    else:
-        _load_by_overlap(flats, masters or {}, arrangement, source, groups)
+            pieces = [piece for piece in held if piece.param.replicas == axis]
+            _load_by_chunk(flats, masters or {}, arrangement, pieces, origin, replicas)
 
 
 def read_interval(source: Source, piece: Slice, start: int, targets: Sequence[Tensor]) -> None:
@@ -101,17 +113,18 @@ def _load_by_overlap(
     flats: Sequence[Tensor],
     masters: Mapping[str, Target],
     arrangement: Arrangement,
+    buckets: Sequence[Bucket],
     source: Source,
     groups: Mapping[str, Group],
 ) -> None:
     """Each replica reads its own part of every bucket, as ZeRO deals them, and all-gathers."""
     dp = groups["dp"]
     for replica in range(arrangement.dp) if dp.size == 1 else [dp.index]:
-        for piece, start, whole, _ in arrangement.overlaps(replica, arrangement.buckets):
+        for piece, start, whole, _ in arrangement.overlaps(replica, buckets):
             own = [masters[piece.name][1]] if piece.name in masters else []
             read_interval(source, piece, start, [*(flat[whole] for flat in flats), *own])
     for flat in flats:
-        for bucket in arrangement.buckets:
+        for bucket in buckets:
             groups[bucket.over].start_all_gather(flat[bucket.whole])()
 
 

@@ -21,7 +21,9 @@ from runtime.devices.staging import Staging
 from runtime.distributed.mesh import Mesh
 from runtime.distributed.network import Network
 from runtime.folder import Inputs
-from runtime.model.loading import fill, read_interval
+from runtime.model.adapter_start import AdapterStart
+from runtime.model.loading import Source, fill, read_interval
+from runtime.model.peft_files import AdapterFile
 from runtime.model.pretrained import Pretrained
 from runtime.model.random_weights import RandomWeights
 from runtime.model.weights import Buffer, Weights
@@ -221,7 +223,9 @@ class ModelRegistry:
     def _load_model(self, model: str, saved: CheckpointReader | None) -> None:
         layout = self.home_layouts[model]
         mesh = Mesh(self._network, layout)
-        source = saved.source(model) if saved else self._origin(model)
+        # Only a model under LoRA needs its own files beside a checkpoint.
+        base = self._origin(model) if self.specs[model].has_lora else None
+        source = saved.source(model) if saved else self._first_values(model, base)
         weights = self._homes[model] = self._new_weights(model, layout)
         exact, masters = None, {}
         if model in self._graph.trained:
@@ -252,17 +256,29 @@ class ModelRegistry:
             source,
             mesh.dp,
             edp=mesh.edp,
+            base=base,
             exact=exact,
             masters=masters,
         )
         slices = weights.arrangement.slices
         held = {name: weights.interval(name, s.start, s.stop) for name, s in slices.items()}
         if name := _first_not_finite(held):
-            where = saved.folder if saved else f"models.{model}.path={self._inputs.models[model]}"
+            where = f"models.{model}.path={self._inputs.models[model]}"
+            if slices[name].param.trainable:
+                where = str(saved.folder) if saved else self._inputs.adapters.get(model, where)
             dtype = str(weights.flat.dtype).removeprefix("torch.")
             raise InputError(
                 f"{where}: {name} holds NaN or infinity in {dtype}. Use weights that are finite."
             )
+
+    def _first_values(
+        self, model: str, base: RandomWeights | Pretrained | None
+    ) -> Source | Pretrained:
+        """The parameters that a checkpoint would hold, as a run begins with them."""
+        if not base:
+            return self._origin(model)
+        folder = self._inputs.adapters.get(model)
+        return AdapterStart(base, AdapterFile(Path(folder)) if folder else None, self._seed)
 
     def _origin(self, model: str) -> RandomWeights | Pretrained:
         if model in self._inputs.random_weights:

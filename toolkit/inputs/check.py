@@ -15,6 +15,7 @@ from search.estimate.problem import DataLengths, WithHeldOut
 from search.plan.graph import Graph, Kind
 from search.plan.graph_config import build_graph
 from search.plan.model.spec import ModelSpec
+from toolkit.inputs.adapters import warn_of_adapters
 from toolkit.inputs.data import DataReader
 from toolkit.inputs.defaults import with_defaults
 from toolkit.inputs.held_out_metrics import check_best_metric
@@ -50,6 +51,7 @@ def check_inputs(config: Config, keep_tied: Collection[str] = ()) -> Checked:
     _check_all_is_given(config, graph)
     with load_rewards(config, graph) as workers:
         models = check_models(config, graph, keep_tied)
+        warn_of_adapters(config, graph, models)
         reader = DataReader(config, graph, models)
         rows = _read_rows(config, reader)
         data = next(iter(rows.values()))
@@ -63,6 +65,8 @@ def check_inputs(config: Config, keep_tied: Collection[str] = ()) -> Checked:
         random_weights=[name for name, model in models.items() if model.random_weights],
         used_vocab=reader.used_vocab,
         untied=[name for name, model in models.items() if model.untied],
+        lora={name: model.lora for name, model in models.items() if model.lora},
+        adapters={name: str(model.adapter) for name, model in models.items() if model.adapter},
         data=str(data.folder),
         eval_data=str(rows["eval.path"].folder) if config.eval.path else None,
         hub_data=reader.hub_data,

@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from conf.schema import Config
+from conf.sections import Model
 from runtime.data.builtin import LETTERS, SYNTHETIC
 from runtime.data.entries import check_data_weights, hub_entry, read_entries
 from runtime.rewards.specs import RewardSpec, read_specs
 from search.plan.graph import Kind
 from search.plan.graph_config import build_graph
 from search.plan.plan import NAMED_PLANS
+from toolkit.inputs.adapters import with_adapters
 from toolkit.inputs.hub import is_hub_name
 from toolkit.inputs.models import TINY, TINY_MODELS, explaining_os_errors, is_shape_name
 
@@ -23,10 +25,13 @@ def with_defaults(config: Config) -> Config:
     models, data, reward = config.models, config.data, config.reward
     name = graph.main_model
     main = models[name]
-    if not main.path:
-        random = main.random_weights or models["actor"].random_weights
-        main = replace(main, path=models["actor"].path or TINY, random_weights=random)
-        models = models | {name: main}
+    if not main.path and not main.lora_path:
+        actor = models["actor"]
+        random = main.random_weights or actor.random_weights
+        path = actor.path or (None if actor.lora_path else TINY)
+        main = replace(main, path=path, random_weights=random).with_lora_of(actor)
+    models = with_adapters(replace(config, models=models | {name: main}), graph).models
+    main = models[name]
     check_data_weights(data)
     path = _data_path("data.path", data.path)
     data = replace(data, path=path, weights=data.weights if isinstance(path, list) else [])
@@ -41,9 +46,7 @@ def with_defaults(config: Config) -> Config:
     functions = [str(_absolute_spec(spec)) for spec in read_specs(reward)]
     return replace(
         _with_synthetic_lengths(replace(config, data=data)),
-        models={
-            role: replace(m, path=m.path and _absolute_model(m.path)) for role, m in models.items()
-        },
+        models={role: _with_absolute_paths(model) for role, model in models.items()},
         data=replace(data, chat_template=_absolute(data.chat_template, "plain")),
         eval=replace(config.eval, path=held_out),
         reward=replace(reward, fn=functions[0] if len(functions) == 1 else functions or None),
@@ -79,6 +82,11 @@ def _absolute(path: str | None, *built_in: str) -> str | None:
     if not path or path in built_in:
         return path or None
     return os.path.abspath(os.path.expanduser(path))
+
+
+def _with_absolute_paths(model: Model) -> Model:
+    path, lora_path = (each and _absolute_model(each) for each in (model.path, model.lora_path))
+    return replace(model, path=path, lora_path=lora_path)
 
 
 def _absolute_model(path: str) -> str:

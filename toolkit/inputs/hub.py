@@ -6,7 +6,8 @@ from pathlib import Path
 
 from conf.errors import InputError
 from conf.log import log
-from runtime.data.tokenizer import NAMED_TEMPLATES, TOKENIZER_FILES, has_tokenizer
+from runtime.data.tokenizer import NAMED_TEMPLATES, TEMPLATE, TOKENIZER_FILES, has_tokenizer
+from runtime.model.peft_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from runtime.model.pretrained import WEIGHTS, WEIGHTS_INDEX
 from search.plan.model.config import read_json
 
@@ -20,9 +21,14 @@ class Need(IntEnum):
 
 
 _PATTERNS = {
-    Need.CONFIG: ["config.json", "adapter_config.json"],
+    Need.CONFIG: ["config.json", ADAPTER_CONFIG],
     Need.TOKENIZER: [*TOKENIZER_FILES, NAMED_TEMPLATES, "generation_config.json", "*.model"],
     Need.WEIGHTS: ["model*.safetensors", WEIGHTS_INDEX],
+}
+_ADAPTER_PATTERNS = {
+    Need.CONFIG: [ADAPTER_CONFIG],
+    Need.TOKENIZER: [TEMPLATE],
+    Need.WEIGHTS: [ADAPTER_WEIGHTS],
 }
 
 
@@ -31,20 +37,22 @@ def is_hub_name(path: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?", path)) and not Path(path).exists()
 
 
-def fetch(key: str, name: str, need: Need) -> Path:
+def fetch(key: str, name: str, need: Need, *, adapter: bool = False) -> Path:
     """A hub model's folder. The cache comes first, for offline use and to keep a run's revision."""
     from huggingface_hub import snapshot_download, try_to_load_from_cache
 
     repository, _, revision = name.partition("@")
     revision = revision or "main"
     try:
-        config = try_to_load_from_cache(repository, "config.json", revision=revision)
-        if isinstance(config, str) and _holds(Path(config).parent, need):
-            return Path(config).parent
+        wanted, holds = (_ADAPTER_PATTERNS, _holds_adapter) if adapter else (_PATTERNS, _holds)
+        for file in wanted[Need.CONFIG]:
+            config = try_to_load_from_cache(repository, file, revision=revision)
+            if isinstance(config, str) and holds(Path(config).parent, need):
+                return Path(config).parent
         log.info(f"fetching {name}")
         # The small files come first, so that whole weights mean a whole download.
         for last in sorted({min(need, Need.TOKENIZER), need}):
-            patterns = [each for level in Need if level <= last for each in _PATTERNS[level]]
+            patterns = [each for level in Need if level <= last for each in wanted[level]]
             folder = snapshot_download(repository, revision=revision, allow_patterns=patterns)
     except Exception as error:  # The hub's client passes on the errors of its HTTP library.
         reason = next((line for line in str(error).splitlines() if line), type(error).__name__)
@@ -54,6 +62,10 @@ def fetch(key: str, name: str, need: Need) -> Path:
             "download it elsewhere and name its folder."
         ) from None
     return Path(folder)
+
+
+def _holds_adapter(folder: Path, need: Need) -> bool:
+    return need < Need.WEIGHTS or (folder / ADAPTER_WEIGHTS).exists()
 
 
 def _holds(folder: Path, need: Need) -> bool:

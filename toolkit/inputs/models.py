@@ -11,10 +11,13 @@ from pathlib import Path
 import conf
 from conf.errors import InputError, suggestion, warn
 from conf.schema import Config
+from conf.sections import Model
 from runtime.data.tokenizer import Tokenizer, has_tokenizer
+from runtime.model.peft_files import ADAPTER_CONFIG, AdapterFile
 from runtime.model.weight_check import check_weights, has_own_head
 from search.plan.graph import Graph, Kind
 from search.plan.graph_config import build_graph
+from search.plan.model.lora import ALL_LINEAR, DEFAULT_ALPHA, Lora
 from search.plan.model.reading import read_spec
 from search.plan.model.spec import ModelSpec
 from search.plan.shards import shard
@@ -35,6 +38,9 @@ class FoundModel:
     random_weights: bool
     # Its config ties the head to the embedding, but its files hold another head.
     untied: bool = False
+    lora: Lora | None = None
+    # The folder of a PEFT adapter that it starts from.
+    adapter: Path | None = None
 
 
 def shape_names() -> list[str]:
@@ -64,7 +70,7 @@ def find_specs(config: Config) -> dict[str, ModelSpec]:
 
 
 def find_model(config: Config, name: str, need: Need) -> FoundModel:
-    """A model that has no path of its own starts from the actor."""
+    """A model that has no path of its own starts from the actor's, without any adapter."""
     own = config.models[name]
     source = name if own.path else "actor"
     model = config.models[source]
@@ -81,7 +87,44 @@ def find_model(config: Config, name: str, need: Need) -> FoundModel:
     else:
         folder = locate(key, path, min(need, Need.TOKENIZER) if random_weights else need)
     spec = read_spec(folder, scores=build_graph(config).scores(name))
-    return FoundModel(key=key, folder=folder, spec=spec, random_weights=random_weights)
+    lora, adapter = lora_of(own), None
+    if own.lora_path:
+        adapter = locate_adapter(f"models.{name}.lora_path", own.lora_path, need)
+    return FoundModel(
+        key=key,
+        folder=folder,
+        spec=with_lora(spec, name, lora),
+        random_weights=random_weights,
+        lora=lora,
+        adapter=adapter,
+    )
+
+
+def lora_of(model: Model) -> Lora | None:
+    if not model.lora_rank:
+        return None
+    targets = model.lora_targets or ALL_LINEAR
+    return Lora(
+        rank=model.lora_rank,
+        alpha=model.lora_alpha or DEFAULT_ALPHA,
+        targets=(targets,) if isinstance(targets, str) else tuple(targets),
+    )
+
+
+def with_lora(spec: ModelSpec, role: str, lora: Lora | None) -> ModelSpec:
+    try:
+        return spec.with_lora(lora) if lora else spec
+    except ValueError as error:
+        raise InputError(f"models.{role}.lora_targets: {error}") from None
+
+
+def locate_adapter(key: str, path: str, need: Need) -> Path:
+    """A folder in PEFT's format, fetched if `path` is a hub name."""
+    on_hub = is_hub_name(path)
+    folder = fetch(key, path, need, adapter=True) if on_hub else Path(path).expanduser().absolute()
+    if not (folder / ADAPTER_CONFIG).exists():
+        raise InputError(f"{key}={path} is no PEFT adapter: it has no {ADAPTER_CONFIG}.")
+    return folder
 
 
 def locate(key: str, path: str, need: Need) -> Path:
@@ -105,10 +148,10 @@ def locate(key: str, path: str, need: Need) -> Path:
         )
     if (folder / "config.json").exists():
         return folder
-    if (folder / "adapter_config.json").exists():
+    if (folder / ADAPTER_CONFIG).exists():
         raise InputError(
-            f"{key}={path} is a LoRA adapter, not a whole model. Merge it into its base model "
-            "with peft's merge_and_unload, and save that."
+            f"{key}={path} is a LoRA adapter, where a whole model is needed. Name its base, or "
+            "the two merged."
         )
     hint = f" Did you mean {inside[0].parent}?" if inside else ""
     raise InputError(f"{key}={path} has no config.json.{hint}")
@@ -122,6 +165,7 @@ def check_models(
     models = {name: find_model(config, name, Need.WEIGHTS) for name in specs}
     own_head = cache(has_own_head)  # The reference is often the actor's folder.
     for name, model in models.items():
+        has_head = _check_adapter(name, model)
         if model.random_weights:
             continue
         if model.spec.tied and own_head(model.key, model.folder, model.spec):
@@ -132,7 +176,8 @@ def check_models(
                 warn(f"{model.key}: {differ}. They stay apart, as in transformers.")
                 spec = model.spec.with_head(tied=False)
                 model = models[name] = replace(model, spec=spec, untied=True)
-        check_weights(model.key, model.folder, model.spec, may_lack_head=name in graph.trained)
+        may_lack_head = has_head or name in graph.trained
+        check_weights(model.key, model.folder, model.spec.base, may_lack_head=may_lack_head)
     follows = config.train.ref_ema and "ref" in models
     if follows and _tensors(models["ref"]) != _tensors(models["actor"]):
         raise InputError(
@@ -140,6 +185,18 @@ def check_models(
             "tensors of other sizes. Unset one of the two keys."
         )
     return models
+
+
+def _check_adapter(name: str, model: FoundModel) -> bool:
+    """Returns whether the model starts from an adapter that has a score head."""
+    if not model.adapter:
+        return False
+    try:
+        file = AdapterFile(model.adapter)
+        file.check(model.spec)
+    except InputError as error:
+        raise InputError(f"models.{name}.lora_path: {error}") from None
+    return file.has_head(model.spec)
 
 
 def _tensors(model: FoundModel) -> dict[str, tuple[int, ...]]:

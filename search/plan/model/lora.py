@@ -57,6 +57,13 @@ def matches(target: str, module: str) -> bool:
         raise ValueError(f"{target} is no module's name, and no regex: {error}.") from None
 
 
+def shortest_targets(chosen: Collection[str], modules: Collection[str]) -> tuple[str, ...]:
+    """Targets that name just the `chosen` modules: last names, or else full ones."""
+    last = {module: module.rpartition(".")[2] for module in modules}
+    spared = {last[module] for module in modules if module not in chosen}
+    return tuple(sorted({each if last[each] in spared else last[each] for each in chosen}))
+
+
 def linear_adapter(module: str, weight: Param, rank: int) -> Iterator[Param]:
     """A and B of a linear layer. The one on the side that tp splits is split as the weight is.
 

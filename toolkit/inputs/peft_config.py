@@ -1,0 +1,97 @@
+"""Reads PEFT's adapter_config.json, and refuses the options that would change the maths."""
+
+import math
+import re
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from conf.convert import convert
+from conf.errors import InputError
+from runtime.model.peft_files import ADAPTER_CONFIG
+from search.plan.model.config import read_json
+from search.plan.model.lora import Lora, matches, shortest_targets
+from search.plan.model.spec import ModelSpec
+
+# These describe the file, or how its values were once drawn.
+_HARMLESS = {
+    *("auto_mapping", "inference_mode", "peft_version", "runtime_config", "task_type"),
+    *("ensure_weight_tying", "fan_in_fan_out", "layers_pattern", "megatron_core"),
+    *("astra_config", "corda_config", "eva_config", "loftq_config", "lora_ga_config"),
+    "qalora_group_size",
+}
+# Any option that is not listed must be off, so that one of a later PEFT is refused too. The other
+# ways to initialize, such as PiSSA, change the base.
+_SUPPORTED: dict[str, tuple[object, ...]] = {
+    "peft_type": ("LORA",),
+    "bias": ("none",),
+    "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),
+}
+_SCORE_HEADS = {"score", "classifier"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class PeftConfig:
+    """The options that are read, with PEFT's defaults."""
+
+    base_model_name_or_path: str | None = None
+    revision: str | None = None
+    r: int = 8
+    lora_alpha: float = 8
+    use_rslora: bool = False
+    lora_dropout: float = 0
+    target_modules: str | list[str] | None = None
+    target_parameters: list[str] | None = None
+    exclude_modules: str | list[str] | None = None
+    layers_to_transform: int | list[int] | None = None
+    modules_to_save: list[str] | None = None
+
+    @staticmethod
+    def read(folder: Path) -> "PeftConfig":
+        values = read_json(path := folder / ADAPTER_CONFIG)
+        known = {
+            each.name: values.pop(each.name) for each in fields(PeftConfig) if each.name in values
+        }
+        for name in sorted(values.keys() - _HARMLESS, key=lambda name: name != "peft_type"):
+            if values[name] and values[name] not in _SUPPORTED.get(name, ()):
+                raise _unsupported(path, name, values[name])
+        config: PeftConfig = convert(known, PeftConfig, file=path)
+        if not _SCORE_HEADS.issuperset(config.modules_to_save or ()):
+            raise _unsupported(path, "modules_to_save", config.modules_to_save)
+        if config.r < 1 or not 0 < config.lora_alpha < math.inf:
+            raise InputError(f"{path}: r and lora_alpha must be above 0.")
+        return config
+
+    @property
+    def base(self) -> str | None:
+        name = self.base_model_name_or_path
+        pinned = name and self.revision and not Path(name).exists()
+        return f"{name}@{self.revision}" if pinned else name
+
+    def lora(self, base: ModelSpec) -> Lora:
+        """The same adapter in this project's terms. Targets that name nothing raise ValueError."""
+        given = [*_as_list(self.target_modules), *_as_list(self.target_parameters)]
+        layers = _as_list(self.layers_to_transform)
+        chosen = {
+            module
+            for module in base.modules
+            if any(matches(each, module) for each in given)
+            and not any(matches(each, module) for each in _as_list(self.exclude_modules))
+            and (not layers or int(re.findall(r"\d+", module)[0]) in layers)
+        }
+        if not chosen:
+            raise ValueError(f"target_modules={given} names no linear layer of the base.")
+        # rsLoRA divides alpha by the square root of the rank.
+        alpha = self.lora_alpha * (math.sqrt(self.r) if self.use_rslora else 1)
+        return Lora(rank=self.r, alpha=alpha, targets=shortest_targets(chosen, base.modules))
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def _unsupported(path: Path, name: str, value: object) -> InputError:
+    return InputError(
+        f"{path}: {name}={value} is not supported, only plain LoRA. Merge the adapter into its "
+        "base with PEFT's merge_and_unload, and name the merged model."
+    )
