@@ -5,6 +5,7 @@
 
 step=N|best         a kept step, or the one of checkpoint.keep_best. Unset: the newest.
 to=DIR              writes DIR/actor, DIR/critic and so on. Unset: RUN_DIR/exports/step-N.
+                    With LoRA these are merged, and DIR/actor-adapter is in PEFT's form.
 dtype=NAME          float32 or bfloat16. Unset: that of the run's own export.
 models.NAME.path=   where the model that the run began with is now, if it has moved.
 json=true           print one JSON object.

@@ -11,14 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from conf.errors import InputError
 from conf.schema import Config
 from runtime.checkpoint.manifest import FileEntries
+from runtime.checkpoint.merge import Merger, file_blocks
+from runtime.checkpoint.peft_export import adapter_config, write_adapter
 from runtime.checkpoint.tensor_file import write_tensors
 from runtime.data.tokenizer import TEMPLATE
 from runtime.devices.device import host_empty
 from runtime.folder import Inputs
 from runtime.model.loading import CHUNK_BYTES, Source
+from runtime.model.peft_files import ADAPTER_CONFIG, ADAPTER_SUFFIX
 from runtime.model.pretrained import Pretrained, has_weights
+from runtime.model.random_weights import RandomWeights
 from search.plan.model.config import read_json
 from search.plan.model.reading import with_family_defaults
 from search.plan.model.spec import ModelSpec
@@ -42,7 +47,10 @@ _COMPANIONS = (
 
 @dataclass(frozen=True, kw_only=True)
 class Export:
-    """One model's export. It is written as a draft, and published by a rename."""
+    """One model's export. It is written as a draft, and published by a rename.
+
+    Under LoRA it is the merged model, and the adapter has a folder of its own beside it.
+    """
 
     spec: ModelSpec
     # The folder that the model started from, and the one to make.
@@ -52,10 +60,15 @@ class Export:
     end_tokens: tuple[int, ...] = ()
     # Where it exists, the chat template that the run used in place of the model's own.
     template: Path | None = None
+    # Under LoRA: the base as PEFT should look for it, and its seed if it has random weights.
+    base_name: str = ""
+    base_seed: int | None = None
 
     @staticmethod
     def of(model: str, spec: ModelSpec, config: Config, inputs: Inputs, to: Path) -> "Export":
         """The export of one of a run's models, as `to/MODEL`."""
+        named, seed = config.models[model].path or config.models["actor"].path, inputs.weights_seed
+        seed = config.seed if seed is None else seed
         return Export(
             spec=spec,
             origin=Path(inputs.models[model]),
@@ -63,29 +76,33 @@ class Export:
             dtype=config.checkpoint.export_dtype or config.dtype,
             end_tokens=tuple(inputs.end_tokens),
             template=Path(inputs.data) / TEMPLATE,
+            base_name=named or inputs.models[model],
+            base_seed=seed if model in inputs.random_weights else None,
         )
 
     @property
     def draft(self) -> Path:
-        return self.target.with_name(f".draft-{self.target.name}")
+        return _draft_of(self.target)
+
+    @property
+    def folders(self) -> list[Path]:
+        return [self.target, *[self._adapter] * self.spec.has_lora]
 
     def write_weights(self, source: Source, rank: int, ranks: int) -> FileEntries:
         """Writes this rank's share of the files."""
-        written = {}
+        written, merger = {}, Merger(self.spec, source) if self.spec.has_lora else None
+        if merger and rank == ranks - 1:
+            write_adapter(_draft_of(self._adapter), self.spec, source)
         for name, pieces in list(self._files.items())[rank::ranks]:
             shapes = self._tensors(pieces)
-            blocks = (block for piece in pieces for block in _stored_blocks(source, piece))
+            blocks = (block for piece in pieces for block in self._blocks(source, merger, piece))
             dtype = getattr(torch, self.dtype)
             written[name] = write_tensors(self.draft / name, shapes, dtype, blocks)
         return written
 
     def publish(self) -> None:
         """Adds the config and the tokenizer, and renames. On one rank, once all have written."""
-        for path in (path for pattern in _COMPANIONS for path in self.origin.glob(pattern)):
-            if path.is_file():
-                copy = self.draft / path.relative_to(self.origin)
-                copy.parent.mkdir(exist_ok=True)
-                shutil.copyfile(path, copy)
+        _copy_companions(self.origin, self.draft)
         if self.template and self.template.exists():
             shutil.copyfile(self.template, self.draft / self.template.name)
         config = read_json(self.origin / "config.json")
@@ -104,19 +121,37 @@ class Export:
             places = {
                 each: name for name, own in self._files.items() for each in self._tensors(own)
             }
-            total = sum(map(self._bytes, shard(self.spec)))
+            total = sum(map(self._bytes, shard(self.spec.base)))
             index = {"metadata": {"total_size": total}, "weight_map": places}
             _write_json(self.draft / "model.safetensors.index.json", index)
-        replaced = self.target.with_name(f".draft-old-{self.target.name}")
-        if self.target.exists():
-            self.target.rename(replaced)
-        self.draft.rename(self.target)
-        shutil.rmtree(replaced, ignore_errors=True)
+        if self.spec.has_lora:
+            _copy_companions(self.draft, draft := _draft_of(self._adapter))
+            _write_json(draft / ADAPTER_CONFIG, adapter_config(self.spec, self.base_name))
+        for folder in self.folders:
+            replaced = folder.with_name(f".draft-old-{folder.name}")
+            if folder.exists():
+                folder.rename(replaced)
+            _draft_of(folder).rename(folder)
+            shutil.rmtree(replaced, ignore_errors=True)
+
+    @property
+    def _adapter(self) -> Path:
+        return self.target.with_name(self.target.name + ADAPTER_SUFFIX)
+
+    def _blocks(self, source: Source, merger: Merger | None, piece: Slice) -> Iterator[Tensor]:
+        """A frozen weight comes from the clean base, since no checkpoint has it."""
+        if not merger or piece.param.trainable:
+            return _stored_blocks(source, piece)
+        if self.base_seed is not None:
+            return merger.merged(piece, _stored_blocks(RandomWeights(self.base_seed), piece))
+        if not self._source_files:
+            raise InputError(f"{self.origin} has lost its weights, which the merged export needs.")
+        return merger.merged(piece, file_blocks(self._source_files, piece))
 
     @cached_property
     def _files(self) -> dict[str, list[Slice]]:
         groups: list[list[Slice]] = [[]]
-        for piece in shard(self.spec):
+        for piece in (piece for piece in shard(self.spec) if not piece.param.adapts):
             if groups[-1] and sum(map(self._bytes, [*groups[-1], piece])) > _FILE_BYTES:
                 groups.append([])
             groups[-1].append(piece)
@@ -159,6 +194,18 @@ class Export:
             if pad and (path := self.draft / name).exists():
                 _write_json(path, read_json(path) | {"pad_token": pad["content"]})
         return pad["id"] if pad else None
+
+
+def _draft_of(folder: Path) -> Path:
+    return folder.with_name(f".draft-{folder.name}")
+
+
+def _copy_companions(origin: Path, folder: Path) -> None:
+    for path in (path for pattern in _COMPANIONS for path in origin.glob(pattern)):
+        if path.is_file():
+            copy = folder / path.relative_to(origin)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, copy)
 
 
 def _rope_for_version_4(rope: dict[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from conf.algorithm_keys import COMMON, CommonOptions
 from conf.keys import Tag
 from conf.schema import KEYS, Config, tags_of
+from conf.sections import LORA_KEYS
 from conf.shared_options import SharedOptions
 from runtime.data.builtin import SYNTHETIC
 from runtime.rewards.specs import read_specs
@@ -76,6 +77,10 @@ def _of_models(config: Config, graph: Graph) -> Iterator[Rule]:
             yield f"{graph.name} has no {model} model in this run", [f"models.{model}."]
         if model not in graph.trained:
             yield f"{graph.name} does not train that model", [f"models.{model}.lr"]
+        if not config.models[model].lora_rank:
+            yield f"models.{model}.lora_rank is 0", [f"models.{model}.{n}" for n in LORA_KEYS]
+    if "actor" not in graph.models and not graph.adapted:
+        yield f"{graph.name} trains the {graph.main_model}", ["models.actor.lora_rank"]
     # An lr that equals it may be `${train.lr}`.
     if all(config.models[m].lr not in (None, config.train.lr) for m in graph.trained):
         yield "each trained model has its own lr", ["train.lr"]

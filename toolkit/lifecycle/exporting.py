@@ -16,8 +16,9 @@ from runtime.checkpoint.export import Export
 from runtime.checkpoint.manifest import Manifest, describe, published, write_manifest
 from runtime.data.chat import template_text
 from runtime.data.tokenizer import TEMPLATE
+from runtime.model.peft_files import ADAPTER_SUFFIX
 from search.plan.graph_config import build_graph
-from toolkit.inputs.hub import Need
+from toolkit.inputs.hub import Need, is_hub_name
 from toolkit.inputs.models import SHAPES, is_shape_name, locate
 from toolkit.lifecycle.sources import is_model
 from toolkit.run_folder.best import best_step
@@ -38,7 +39,10 @@ def export_checkpoint(
     """Returns the step, and each model's folder. They appear only once all are written."""
     manifest = open_checkpoint(folder := _choose_checkpoint(run, step))
     target = Path(to).expanduser().resolve() if to else run.path / "exports" / folder.name
-    _check_target(run, target, manifest)
+    config = convert(manifest.config, Config) if manifest.config else Config.load(run.config)
+    names = [*manifest.updates]
+    names += [model + ADAPTER_SUFFIX for model in names if config.models[model].lora_rank]
+    _check_target(run, target, names)
     if unknown := sorted(moved_models.keys() - manifest.updates.keys()):
         raise InputError(f"models.{unknown[0]}.path: the run trains no {unknown[0]}.")
     try:
@@ -46,7 +50,7 @@ def export_checkpoint(
             # Beside a running job, the checkpoint may be pruned meanwhile.
             link_files(folder, manifest, held := draft / ".checkpoint", os.symlink)
             write_manifest(held, manifest)
-            exports = _exports(run, manifest, draft, dtype, moved_models)
+            exports = _exports(run, manifest, config, draft, dtype, moved_models)
             for name, entry in manifest.files.items():
                 if describe(held / name) != entry:
                     raise InputError(
@@ -57,7 +61,7 @@ def export_checkpoint(
             for model, export in exports.items():
                 export.write_weights(saved.source(model), 0, 1)
                 export.publish()
-            return manifest.step, [(draft / model).rename(target / model) for model in exports]
+            return manifest.step, [(draft / name).rename(target / name) for name in names]
     except (OSError, InputError) as error:
         if not folder.exists():
             raise InputError(
@@ -85,8 +89,8 @@ def _choose_checkpoint(run: Run, step: str | None) -> Path:
     return kept[0]
 
 
-def _check_target(run: Run, target: Path, manifest: Manifest) -> None:
-    places = [target / model for model in manifest.updates]
+def _check_target(run: Run, target: Path, names: list[str]) -> None:
+    places = [target / name for name in names]
     for own in (run.export, run.checkpoints):
         if target.is_relative_to(own.resolve()):
             raise InputError(f"{own} is written by the run itself. Choose another to=DIR.")
@@ -110,13 +114,22 @@ def _draft_in(target: Path) -> Iterator[Path]:
 
 
 def _exports(
-    run: Run, manifest: Manifest, draft: Path, dtype: str | None, moved: Mapping[str, str]
+    run: Run,
+    manifest: Manifest,
+    config: Config,
+    draft: Path,
+    dtype: str | None,
+    moved: Mapping[str, str],
 ) -> dict[str, Export]:
-    config = convert(manifest.config, Config) if manifest.config else Config.load(run.config)
     if dtype:
         config = replace(config, checkpoint=replace(config.checkpoint, export_dtype=dtype))
     origins = {m: _origin(run, manifest, config, m, moved.get(m)) for m in manifest.updates}
     inputs, graph = replace(run.load_inputs(), models=origins), build_graph(config)
+    for model in moved:  # An adapter names its base.
+        path = moved[model] if is_hub_name(moved[model]) else origins[model]
+        config = replace(
+            config, models=config.models | {model: replace(config.models[model], path=path)}
+        )
     if config.data.chat_template and not Path(inputs.data, TEMPLATE).exists():
         # The cache, which has the template as the run used it, may be deleted at any time.
         copies = (str(path) for path in run.export.glob(f"[!.]*/{TEMPLATE}"))
@@ -138,6 +151,11 @@ def _origin(run: Run, manifest: Manifest, config: Config, model: str, moved: str
         return str(folder)
     if moved:
         raise InputError(f"{key}={moved} is another model than the run began with.")
+    if config.models[model].lora_rank:
+        raise InputError(
+            f"The checkpoint has only the {model}'s adapter. Its base, {folder}, is gone or has "
+            f"changed. Put it back, or say where it is now with {key}=DIR."
+        )
     if (run.export / model / "config.json").exists():
         return str(run.export / model)
     raise InputError(

@@ -7,10 +7,12 @@ from pathlib import Path
 
 from conf.errors import InputError
 from conf.schema import Config
+from conf.sections import LORA_KEYS
 from runtime.checkpoint.manifest import remove, sync, write_manifest
 from runtime.checkpoint.start import START
 from runtime.data.builtin import LETTERS
 from toolkit.inputs.check import Checked
+from toolkit.inputs.models import lora_of, with_lora
 from toolkit.lifecycle import sources
 from toolkit.lifecycle.resume import changed_keys, fixed_changes
 from toolkit.run_folder.checkpoints import link_files
@@ -127,6 +129,24 @@ def _check_fits(checked: Checked, origin: Origin) -> None:
                 f"{key}: {checked.inputs.models[model]} is another model than {given} began with, "
                 f"{theirs[model].path or theirs['actor'].path or 'tiny'}. Name that one."
             )
+        if model in checked.specs:
+            _check_same_lora(checked, origin, model, f"models.{model}.lora_path" in other)
+
+
+def _check_same_lora(checked: Checked, origin: Origin, model: str, other_start: bool) -> None:
+    """A checkpoint holds either an adapter or all weights, and a run goes on with just those."""
+    ours, theirs = checked.config.models[model], origin.config.models[model]
+    spec, given = checked.specs[model], f"from_checkpoint={checked.config.from_checkpoint}"
+    # The checkpoint's values take the place of a trained adapter's first ones.
+    other_start &= model not in origin.manifest.updates
+    if other_start or with_lora(spec.base, model, lora_of(theirs)) != spec:
+        names = [n for n in LORA_KEYS if getattr(ours, n) != getattr(theirs, n)] or ["lora_path"]
+        keys = " ".join(f"models.{model}.{n}={spell_value(getattr(theirs, n))}" for n in names)
+        raise InputError(
+            f"{given} was trained with {keys}, and this launch differs. Set that. To train other "
+            "weights, export the checkpoint with toolkit.export, and name the result as "
+            f"models.{model}.path."
+        )
 
 
 def _changes(checked: Checked, origin: Origin) -> dict[str, str]:

@@ -168,8 +168,10 @@ def check_restart(state: RunState) -> list[str]:
     except FileNotFoundError as error:
         raise InputError(f"{error.filename} is gone. Put it back, and launch again.") from None
     changes = changed_keys(state.checkpoint_config or config, config)
+    folders = {f"models.{model}.path": folder for model, folder in inputs.models.items()}
+    folders |= {f"models.{model}.lora_path": folder for model, folder in inputs.adapters.items()}
     refused = fixed_changes(changes) + [
-        f"{name}: {inputs.models.get(name.split('.')[1], inputs.data)} has been replaced"
+        f"{name}: {folders.get(name, inputs.data)} has been replaced"
         for name in _replaced_sources(state, now)
     ]
     if refused:
@@ -194,8 +196,9 @@ def doubts_about_export(run: Run) -> list[str]:
     now = sources.sources_of(launched(state)[0], inputs)
     replaced = _replaced_sources(state, now)
     return [
-        f"{folder} was replaced while the run trained, and {run.export / model} has its config "
-        "and tokenizer from there. If they differ, put it back, delete the export and launch again."
+        f"{folder} was replaced while the run trained, and {run.export / model} has its "
+        f"{'frozen weights, ' * (model in inputs.lora)}config and tokenizer from there. If they "
+        "differ, put it back, delete the export and launch again."
         for model, folder in inputs.models.items()
         if f"models.{model}.path" in replaced and (run.export / model).exists()
     ]

@@ -14,6 +14,7 @@ from conf.algorithm_files import function_files
 from conf.schema import Config
 from runtime.data.rows import Rows
 from runtime.folder import Inputs
+from runtime.model.peft_files import ADAPTER_CONFIG
 from runtime.rewards.specs import read_specs
 
 Sources = dict[str, str]
@@ -38,6 +39,8 @@ def sources_of(config: Config, inputs: Inputs) -> Sources:
     for name, folder in inputs.models.items():
         whole, tensors = of_model(Path(folder), name not in inputs.random_weights)
         sources |= {f"models.{name}.path": whole, f"models.{name}.tensors": tensors}
+    for name, folder in inputs.adapters.items():
+        sources[f"models.{name}.lora_path"] = _fingerprints(Path(folder), ADAPTER_CONFIG, True)[1]
     files = _code_files(config)
     for folder in inputs.models.values():
         files |= {path for pattern in _BESIDE_WEIGHTS for path in Path(folder).glob(pattern)}
@@ -58,7 +61,10 @@ def replaced(before: Sources, now: Sources) -> list[str]:
             # Earlier releases stored only the fingerprints named `path`. A model may also come and
             # go with an optional call, but the reward model changes the task.
             always = kind == "path" and owner in ("data", "models.reward")
-            if always or (name in before and name in now):
+            if kind == "lora_path":
+                if f"{owner}.path" in before.keys() & now.keys():
+                    found[name] = None
+            elif always or (name in before and name in now):
                 found[f"{owner}.path"] = None
     return list(found)
 
@@ -81,8 +87,12 @@ def edited(before: Sources, now: Sources) -> list[str]:
 
 
 def _model_fingerprints(folder: Path, with_weights: bool) -> tuple[str, str]:
+    return _fingerprints(folder, "config.json", with_weights)
+
+
+def _fingerprints(folder: Path, config: str, with_weights: bool) -> tuple[str, str]:
     """Two hashes: of 16 samples a file, and of one a tensor. Weights are too large to read."""
-    by_file = hashlib.sha256((folder / "config.json").read_bytes())
+    by_file = hashlib.sha256((folder / config).read_bytes())
     by_tensor = by_file.copy()
     for path in sorted(folder.glob("*.safetensors")) if with_weights else []:
         size = path.stat().st_size

@@ -21,7 +21,7 @@ from toolkit.run_folder.state import RunState
 
 # The keys that may hold a path. A launch stores it as an absolute one.
 _PATH_KEYS = re.compile(
-    r".*\.path|data\.chat_template|(reward|algorithm\.calls\..*)\.fn"
+    r".*\.(lora_)?path|data\.chat_template|(reward|algorithm\.calls\..*)\.fn"
     r"|algorithm\.module|plan|profile|cache_dir"
 )
 

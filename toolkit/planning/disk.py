@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from conf.schema import ELEMENT_BYTES, Config
+from runtime.model.peft_files import trained_slices
 from search.advice import gigabytes
 from search.estimate.problem import GB
 from search.plan.graph import Graph, Kind
@@ -43,12 +44,16 @@ class DiskUse:
 
     @property
     def total_bytes(self) -> int:
-        """A new checkpoint is whole before an old one goes. A second export fits in that room."""
-        return (self.keep + self.keeps_best + 1) * self.checkpoint_bytes + self.export_bytes
+        """A new checkpoint or export is whole before the old one goes, and they take turns."""
+        kept = (self.keep + self.keeps_best) * self.checkpoint_bytes + self.export_bytes
+        return kept + max(self.checkpoint_bytes, self.export_bytes)
 
     def describe(self) -> str:
         best = ", the best" * self.keeps_best
         export = f", and {_spell(self.export_bytes)} for the export" * bool(self.export_bytes)
+        export += ", twice while a later one replaces it" * (
+            self.export_bytes > self.checkpoint_bytes
+        )
         return (
             f"The disk needs at most {_spell(self.total_bytes)}: {_spell(self.checkpoint_bytes)} "
             f"for each checkpoint ({self.keep} kept{best} and one being written){export}."
@@ -73,7 +78,7 @@ class DiskUse:
 def _checkpoint_bytes(config: Config, graph: Graph, specs: dict[str, ModelSpec], plan: Plan) -> int:
     total, layouts = _SMALL_FILES_BYTES + _ENTRY_BYTES * config.cluster.devices, homes(graph, plan)
     for model in graph.updated:
-        pieces, layout = shard(specs[model]), layouts[model]
+        pieces, layout = trained_slices(specs[model]), layouts[model]
         # dp cuts each bucket: a layer, the embedding, the head, and a stage's small parameters.
         buckets = len(specs[model].layers) + 2 + layout.pp
         entries = layout.tp * (len(pieces) + buckets * (layout.dp - 1))
@@ -86,9 +91,13 @@ def _checkpoint_bytes(config: Config, graph: Graph, specs: dict[str, ModelSpec],
 
 
 def _export_bytes(spec: ModelSpec, element_bytes: int) -> int:
-    tensors = sum(max(map(len, stored_forms(piece))) for piece in shard(spec))
-    weights = element_bytes * sum(piece.size for piece in shard(spec)) + 2 * _ENTRY_BYTES * tensors
-    return weights + _TOKENIZER_BYTES * spec.vocab + _SMALL_FILES_BYTES
+    """Under LoRA, of the merged model and of the adapter, which is in fp32."""
+    folders = [(shard(spec.base), element_bytes), *[(trained_slices(spec), 4)] * spec.has_lora]
+    total = len(folders) * (_TOKENIZER_BYTES * spec.vocab + _SMALL_FILES_BYTES)
+    for pieces, each in folders:
+        tensors = sum(max(map(len, stored_forms(piece))) for piece in pieces)
+        total += each * sum(piece.size for piece in pieces) + 2 * _ENTRY_BYTES * tensors
+    return total
 
 
 def _spell(size: int) -> str:

@@ -79,6 +79,8 @@ def with_inherited(config: Config, run: Run | None = None) -> Config:
         follows_actor = role != "actor" and theirs.path == source.models["actor"].path
         if not own.path and not follows_actor:
             models[role] = replace(own, path=theirs.path, random_weights=theirs.random_weights)
+        if not own.path:
+            models[role] = models[role].with_lora_of(theirs)
     day = config.data.template_date or source.data.template_date
     return replace(
         config,

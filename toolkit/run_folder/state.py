@@ -16,6 +16,8 @@ from runtime.checkpoint.manifest import Manifest, describe, latest_manifest
 from runtime.checkpoint.overwrite_guard import highest_saved_step, no_checkpoint_left
 from runtime.checkpoint.start import start_step
 from runtime.folder import SaveRecord
+from runtime.model.peft_files import ADAPTER_CONFIG, ADAPTER_SUFFIX, ADAPTER_WEIGHTS
+from runtime.model.pretrained import WEIGHTS
 from runtime.stored import read_intact, with_retries
 from toolkit.run_folder.metrics import read_journal
 from toolkit.run_folder.run import Run
@@ -155,11 +157,13 @@ def _as_config(values: dict[str, Any]) -> Config | None:
 
 def _opens(model: Path) -> bool:
     """Whether an exported model has a config and all its weights, and its files parse."""
+    adapter = model.name.endswith(ADAPTER_SUFFIX)
+    config, weights = (ADAPTER_CONFIG, ADAPTER_WEIGHTS) if adapter else ("config.json", WEIGHTS)
     try:
         parsed = {path.name: json.loads(path.read_bytes()) for path in model.glob("*.json")}
         places = parsed.get("model.safetensors.index.json", {}).get("weight_map", {})
-        for name in set(places.values()) or {"model.safetensors"}:
+        for name in set(places.values()) or {weights}:
             safe_open(model / name, framework="numpy")
     except (OSError, ValueError, SafetensorError):
         return False
-    return "config.json" in parsed
+    return config in parsed

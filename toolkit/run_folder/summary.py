@@ -33,7 +33,7 @@ def summary(run: Run, status: RunStatus) -> dict[str, Any]:
         "learning_warnings": learning_warnings(state.config, metrics, run.comparable_evaluations()),
         "export": {
             path.parent.name: str(path.parent)
-            for path in sorted(run.export.glob("[!.]*/config.json"))
+            for path in sorted(run.export.glob("[!.]*/*config.json"))
             if exported
         },
     }

@@ -125,6 +125,17 @@ class ModelSpec:
         numbered = ((n, each) for n, layer in enumerate(self.layers) for each in layer)
         return tuple(in_layer(n, module) for n, each in numbered for module in each.projections)
 
+    @property
+    def adapted_modules(self) -> list[str]:
+        numbered = ((n, each.lora) for n, layer in enumerate(self.layers) for each in layer)
+        return [in_layer(n, module) for n, lora in numbered if lora for module in lora.modules]
+
+    @property
+    def adapters(self) -> Adapters:
+        """Under LoRA: the first sublayer's, for the rank and the scale that all share."""
+        assert self.sublayers[0].lora
+        return self.sublayers[0].lora
+
     def with_lora(self, lora: Lora) -> "ModelSpec":
         """The model frozen, but for adapters and a score head. A bad target raises ValueError."""
         chosen = lora.select(self.modules)
