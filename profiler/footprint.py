@@ -46,7 +46,8 @@ def footprint(config: Config, kernels: Mapping[str, str], probe: Probe) -> Footp
         sends.append((allocator.live.take_peak(), allocator.live.take_peak()))
 
     device, layout = meta_device(config, kernels), probe.placement.layout
-    mesh = Mesh(MetaNetwork(device, probe.device, kind, note), layout)
+    splits = probe.placement.sequence_parallel and probe.call.kind is not Kind.GENERATE
+    mesh = Mesh(MetaNetwork(device, probe.device, kind, note), layout, sequence_parallel=splits)
     weights = Weights(probe.spec, layout, probe.device, device)
     with as_on(kind, kernels):
         if probe.call.kind is Kind.GENERATE:

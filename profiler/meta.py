@@ -15,11 +15,10 @@ from conf.schema import Config
 from runtime.devices.device import Device
 from runtime.devices.live_tensors import LiveTensors, new_storages
 from runtime.devices.settings import DeviceSettings
-from runtime.distributed import group
+from runtime.distributed import group, region
 from runtime.distributed.group import Group, Transfer
 from runtime.distributed.network import Network
 from runtime.kernels.table import Kernels
-from runtime.model import linear
 from search.plan.kernels import TRITON
 
 aten = torch.ops.aten
@@ -63,7 +62,7 @@ def as_on(kind: str, kernels: Mapping[str, str]) -> Iterator[None]:
 
     with ExitStack() as stack:
         stack.enter_context(patch.multiple(group, dist=dist, start_transfers=lambda *_: done.wait))
-        stack.enter_context(patch.object(linear, "_mappings", lambda: mappings))
+        stack.enter_context(patch.object(region, "_mappings", lambda: mappings))
         stack.enter_context(patch.object(F, "scaled_dot_product_attention", attention))
         if kind == "cuda":
             stack.enter_context(patch.object(F, "rms_norm", cuda_rms_norm))

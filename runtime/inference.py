@@ -7,7 +7,7 @@ import torch
 from runtime.distributed.lockstep import agree_on_passes
 from runtime.loss_head import LossHead
 from runtime.model.stage import Stage
-from search.plan.batching import Unit, samples_of
+from search.plan.batching import Unit
 
 
 @torch.no_grad()
@@ -17,12 +17,13 @@ def infer(stage: Stage, loss_head: LossHead, micro_batches: Sequence[Sequence[Un
         if not units:
             stage.serve()
             continue
-        pack = loss_head.samples.pack(samples_of(units), scores=stage.spec.scores)
+        pack = loss_head.pack(stage, units)
         context = stage.context_of(pack)
         hidden = stage.receive(pack)
         for block in stage.blocks:
             hidden = block(hidden, context)
         if stage.mesh.last:
+            hidden = stage.mesh.region.gather(hidden)
             for samples, indices in loss_head.chunks(stage, units, pack):
                 loss_head.apply(stage, samples, hidden.index_select(0, indices))
         else:

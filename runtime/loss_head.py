@@ -31,6 +31,11 @@ class LossHead:
     # For a model that trains on its own samples.
     decoupled: DecoupledLoss | None = None
 
+    def pack(self, stage: Stage, units: Sequence[Unit]) -> Pack:
+        """A micro-batch's tokens, as that stage takes them."""
+        parts = stage.mesh.region.parts
+        return self.samples.pack(samples_of(units), scores=stage.spec.scores, multiple=parts)
+
     def chunks(
         self, stage: Stage, units: Sequence[Unit], pack: Pack
     ) -> Iterator[tuple[list[int], Tensor]]:

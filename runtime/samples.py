@@ -28,12 +28,13 @@ class Samples:
     columns: Mapping[str, Column]
     options: Mapping[str, Any] = field(default_factory=dict)
 
-    def pack(self, samples: Sequence[int], *, scores: bool) -> Pack:
+    def pack(self, samples: Sequence[int], *, scores: bool, multiple: int = 1) -> Pack:
         answers = self.columns[self.call.response]
         rows = groupby(samples, lambda sample: sample // self.call.samples_per_row)
         return pack(
             [(self.prompts[row], [answers[n] for n in members]) for row, members in rows],
             scores=scores,
+            multiple=multiple,
         )
 
     def batch(self, samples: Sequence[int], device: Device | None = None) -> Batch:

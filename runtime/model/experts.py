@@ -34,7 +34,7 @@ class ParallelExperts(ParallelSublayer):
     def steps(self, context: Context, *, graph_only: bool = False) -> Sequence[Step]:
         """The gates' gradient needs the experts' outputs, so `graph_only` saves only tp's sum."""
         branch = partial(self._decode if context.decoding else self._branch, context=context)
-        return self._region.enter, branch, *(() if graph_only else (self._region.leave,))
+        return (partial(self._region.run, branch, graph_only=graph_only),)
 
     def serve(self) -> Tensor:
         """Computes for the ep group's other replicas. The result is empty, but has a graph."""

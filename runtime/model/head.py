@@ -9,6 +9,7 @@ from torch import Tensor
 from runtime.algorithms.batch import Output
 from runtime.distributed.group import Group
 from runtime.distributed.mesh import Mesh
+from runtime.distributed.region import Region
 from runtime.kernels.logprobs import Softmax
 from runtime.model.linear import Linear
 from runtime.model.parameters import Parameters
@@ -25,7 +26,7 @@ class ParallelHead:
         spec, self._kernels = parameters.spec, mesh.device.kernels
         self._norm, self.weight = map(parameters, spec.head_params)
         self._eps = spec.head.norm.eps
-        self.linear = Linear(self.weight, None, Group(range(1)), mesh.device)
+        self.linear = Linear(self.weight, None, Region(Group(range(1))), mesh.device)
         self.tp, self.chunk = mesh.tp, mesh.device.sizes.logit_tokens
         self.vocab = spec.embedding.own_tokens(mesh.layout.tp, mesh.tp_rank)
         # This rank's first column that has no token.

@@ -21,13 +21,18 @@ class Pack:
     # Indices into `tokens` of the hidden states that the head reads: the one before each response
     # token, and for a scalar head also the one at each response's last token.
     outputs: np.ndarray
+    # The last tokens, which only round up the count. Nothing reads them, so their gradient is 0.
+    filler: int = 0
 
     def __len__(self) -> int:
         return len(self.tokens)
 
 
-def pack(rows: Sequence[Row], *, scores: bool = False) -> Pack:
-    """Packs the rows. An answer's last token predicts nothing, so it is fed only to score."""
+def pack(rows: Sequence[Row], *, scores: bool = False, multiple: int = 1) -> Pack:
+    """Packs the rows. An answer's last token predicts nothing, so it is fed only to score.
+
+    Filler makes the tokens a `multiple`, for sequence parallelism to divide them evenly.
+    """
     tokens: list[np.ndarray] = []
     positions: list[np.ndarray] = []
     segments: list[Segment] = []
@@ -51,9 +56,12 @@ def pack(rows: Sequence[Row], *, scores: bool = False) -> Pack:
             segments.append(Segment(range(prefix.start, end)))
         else:
             segments += [Segment(prefix), *(Segment(span, prefix) for span in spans)]
+    filler = append(np.zeros(-end % multiple, np.int64), 0)
+    segments.append(Segment(filler))
     return Pack(
         tokens=np.concatenate(tokens, dtype=np.int64),
         positions=np.concatenate(positions),
         segments=[segment for segment in segments if segment.own],
         outputs=np.concatenate(outputs),
+        filler=len(filler),
     )

@@ -62,8 +62,8 @@ class Stage:
             block.serve()
 
     def activations(self, tokens: int) -> Tensor:
-        """An empty [tokens, hidden], for what a neighbouring stage sends."""
-        return self.device.empty(tokens, self.spec.hidden)
+        """Room for this rank's part of the [tokens, hidden] that a neighbouring stage sends."""
+        return self.device.empty(tokens // self.mesh.region.parts, self.spec.hidden)
 
     def receive(self, pack: Pack) -> Tensor:
         """The input of this stage's first block."""

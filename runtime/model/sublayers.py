@@ -66,7 +66,7 @@ class DenseSublayer(ParallelSublayer):
             Linear(
                 tensors[role],
                 tensors.get(f"{role}_bias"),
-                mesh.tp,
+                mesh.region,
                 mesh.device,
                 row_parallel=row,
                 adapter=self._adapter(spec, role, parameters),

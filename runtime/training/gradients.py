@@ -9,6 +9,7 @@ from runtime.distributed.group import Wait
 from runtime.distributed.mesh import Mesh
 from runtime.model.arrangement import REPLICATED, Bucket
 from runtime.model.weights import Weights
+from search.plan.shards import Partial
 
 _BUCKETS_IN_FLIGHT = 2
 # Longer fp32 sums lose their small terms.
@@ -77,6 +78,8 @@ class Gradients:
         Ranks that hold the same slice use the same row of the buffer, so no subgroup is needed.
         """
         partial = {p: p.partial for p in bucket.members if p.partial}
+        if self._mesh.region.parts > 1:
+            partial |= {p: Partial(slots=1, slot=0) for p in bucket.members if p.param.on_stream}
         if not partial:
             return
         views = [self._arrangement.interval(self.flat, p.name, p.start, p.stop) for p in partial]

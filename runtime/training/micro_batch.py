@@ -8,7 +8,7 @@ from torch import Tensor
 from runtime.errors import algorithm_backward
 from runtime.loss_head import LossHead
 from runtime.model.stage import Stage
-from search.plan.batching import Unit, samples_of
+from search.plan.batching import Unit
 
 
 class MicroBatch:
@@ -17,6 +17,7 @@ class MicroBatch:
     Each layer has its own autograd graph, so that its gradients can be reduced as soon as they are
     done. The lowest `recompute` layers keep only their inputs (activation checkpointing), so they
     are computed again when the layers above have freed their activations.
+    Under sequence parallelism, hidden states and their gradients have this rank's tokens only.
     """
 
     def __init__(
@@ -24,7 +25,7 @@ class MicroBatch:
     ) -> None:
         self._stage, self._loss_head, self._units = stage, loss_head, units
         self._recomputed = stage.layers[:recompute]
-        self.pack = loss_head.samples.pack(samples_of(units), scores=stage.spec.scores)
+        self.pack = loss_head.pack(stage, units)
         # Each layer's input and output.
         self._activations: list[tuple[Tensor, Tensor]] = []
         # The sum of the loss's terms, and their count.
@@ -68,6 +69,8 @@ class MicroBatch:
 
         It is the gradient of the loss's sum. The update divides by the whole minibatch's count.
         """
+        region = self._stage.mesh.region
+        hidden = region.gather(hidden)  # The head splits the vocabulary, and not the tokens.
         grad = torch.zeros_like(hidden)
         for samples, indices in self._loss_head.chunks(self._stage, self._units, self.pack):
             x = hidden.index_select(0, indices).requires_grad_()
@@ -77,4 +80,4 @@ class MicroBatch:
             assert x.grad is not None
             grad.index_add_(0, indices, x.grad)
             self.loss += torch.stack([loss.total.detach().double(), loss.count.double()])
-        return grad
+        return region.own(grad)

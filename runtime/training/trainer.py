@@ -85,9 +85,8 @@ class Trainer:
     ) -> tuple[float, float] | None:
         """One update. Returns the loss and the gradient's norm, or None if it was skipped."""
         gradients.reset()
-        rule = Recomputation.of(
-            stage.spec, self._mesh.layout.tp, len(stage.layers), self._keep_tokens
-        )
+        tp, parts = self._mesh.layout.tp, self._mesh.region.parts
+        rule = Recomputation.of(stage.spec, tp, len(stage.layers), self._keep_tokens, parts)
         batches: list[MicroBatch | IdlePass] = []
         for units, longest in agree_on_passes(self._mesh, minibatch):
             recompute = int(rule.recomputed(longest))
@@ -105,8 +104,8 @@ class Trainer:
         for batch in batches if self._mesh.keeps_results else ():
             sums[1:] += batch.loss
         if skipped:
-            parts = [skipped_loss(loss_head, samples_of(units)) for units in skipped]
-            sums[1:] += stage.device.tensor(torch.stack(parts).sum(0).numpy())
+            terms = [skipped_loss(loss_head, samples_of(units)) for units in skipped]
+            sums[1:] += stage.device.tensor(torch.stack(terms).sum(0).numpy())
         squares, loss, count = self._mesh.everyone.all_reduce(sums).tolist()
         if not count:
             return None

@@ -41,7 +41,9 @@ class ModelCalls:
     def perform(self, action: Action, loader: BatchLoader) -> tuple[Columns, Reply]:
         """Runs a call. One rank of each replica returns the keys that it wrote, and reports."""
         assert action.model and action.layout and loader.call.model
-        mesh, call = Mesh(self.network, action.layout), loader.call
+        call = loader.call
+        splits = call.needs_placing and self.placements[call.name].sequence_parallel
+        mesh = Mesh(self.network, action.layout, sequence_parallel=splits)
         weights = self.models.weights(action.model, action.layout, base_only=call.base_only)
         if call.kind is Kind.EMA:
             self.models.update_ema(loader.call.model, weights, call.rate)

@@ -222,14 +222,14 @@ class ModelRegistry:
 
     def _load_model(self, model: str, saved: CheckpointReader | None) -> None:
         layout = self.home_layouts[model]
-        mesh = Mesh(self._network, layout)
+        placement = self._plan.calls[self._graph.home_call(model)]
+        mesh = Mesh(self._network, layout, sequence_parallel=placement.sequence_parallel)
         # Only a model under LoRA needs its own files beside a checkpoint.
         base = self._origin(model) if self.specs[model].has_lora else None
         source = saved.source(model) if saved else self._first_values(model, base)
         weights = self._homes[model] = self._new_weights(model, layout)
         exact, masters = None, {}
         if model in self._graph.trained:
-            placement = self._plan.calls[self._graph.trained[model]]
             trainer = Trainer(
                 weights,
                 mesh,

@@ -31,10 +31,12 @@ def large_collectives(graph: Graph, plan: Plan) -> set[tuple[range, Collective]]
     decoding = {group for layout in generating for group in layout.groups("ep")}
     trained = {each for name in graph.trained.values() for each in layouts[name].replica_groups()}
     loading = loading_groups(graph, plan)
+    splitting = (each.layout for each in plan.calls.values() if each.sequence_parallel)
+    sequences = {group for layout in splitting for group in layout.groups("tp")}
     users = {
         Collective.ALL_REDUCE: tp,
         Collective.ALL_GATHER: tp | loading | decoding,
-        Collective.REDUCE_SCATTER: trained | decoding,
+        Collective.REDUCE_SCATTER: trained | decoding | sequences,
         Collective.BROADCAST: loading,
         Collective.ALL_TO_ALL: ep,
     }

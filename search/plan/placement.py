@@ -152,6 +152,11 @@ class Placement:
     host_optimizer: bool = False
 
     @property
+    def sequence_parts(self) -> int:
+        """The pieces into which tp cuts the tokens between its regions."""
+        return self.layout.tp if self.sequence_parallel else 1
+
+    @property
     def keep_tokens(self) -> int:
         """The largest micro-batch that recomputes nothing."""
         return self.recompute_above or (0 if self.recompute else KEEP_ALL)

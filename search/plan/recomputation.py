@@ -23,8 +23,11 @@ class Recomputation:
     ratio: int
 
     @staticmethod
-    def of(spec: ModelSpec, tp: int, layers: Any, keep_tokens: Any) -> "Recomputation":
-        return Recomputation(keep_tokens=keep_tokens, layers=layers, ratio=_ratio(spec, tp))
+    def of(
+        spec: ModelSpec, tp: int, layers: Any, keep_tokens: Any, parts: int = 1
+    ) -> "Recomputation":
+        """Sequence parallelism cuts the hidden states into `parts`."""
+        return Recomputation(keep_tokens=keep_tokens, layers=layers, ratio=_ratio(spec, tp, parts))
 
     def recomputed(self, tokens: Any) -> Any:
         """The layers that a micro-batch of so many tokens recomputes."""
@@ -46,9 +49,9 @@ class Recomputation:
 
 
 @lru_cache(maxsize=1024)
-def _ratio(spec: ModelSpec, tp: int) -> int:
+def _ratio(spec: ModelSpec, tp: int, parts: int) -> int:
     """Roughly, a sublayer keeps its norm's input and output, and the far side of each matrix."""
     return max(
-        2 * len(layer) - sum(each.elements(tp) for each in layer) // -(spec.hidden**2)
+        2 * len(layer) - parts * sum(each.elements(tp) for each in layer) // -(spec.hidden**2)
         for layer in spec.distinct_layers
     )

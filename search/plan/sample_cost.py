@@ -32,7 +32,9 @@ class SampleCost:
         rule = None
         if call.kind is Kind.TRAIN and placement.recompute_above:
             tp, layers = placement.layout.tp, len(spec.layers)
-            rule = Recomputation.of(spec, tp, layers, placement.keep_tokens)
+            rule = Recomputation.of(
+                spec, tp, layers, placement.keep_tokens, placement.sequence_parts
+            )
         limit = placement.micro_batch_tokens
         return SampleCost(key=key_cost(spec), recomputation=rule, micro_batch_tokens=limit)
 

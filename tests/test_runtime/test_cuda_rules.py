@@ -12,6 +12,7 @@ from runtime.algorithms.batch import Mean
 from runtime.distributed.group import Group
 from runtime.distributed.mesh import Mesh
 from runtime.distributed.network import Network
+from runtime.distributed.region import Region
 from runtime.errors import AlgorithmError
 from runtime.generation.cuda_graphs import CudaGraphs
 from runtime.generation.model_runner import DecodeBatch, ModelRunner
@@ -137,7 +138,7 @@ def test_a_bf16_weights_gradient_is_never_rounded(tp, row_parallel):
     dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
     try:
         group, device = Group(range(tp), 0, dist.group.WORLD), stages.local_mesh().device
-        Linear(weight, None, group, device, row_parallel=row_parallel)(x).backward(grad)
+        Linear(weight, None, Region(group), device, row_parallel=row_parallel)(x).backward(grad)
     finally:
         dist.destroy_process_group()
     torch.testing.assert_close(weight.grad, grad.float().t() @ x.float())

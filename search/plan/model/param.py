@@ -63,6 +63,8 @@ class Param:
     partial_over: tuple[Axis, ...] = ()
     # A frozen parameter has no gradient and no optimizer state, and is in no checkpoint.
     trainable: bool = True
+    # It works on the residual stream, so sequence parallelism makes its gradient partial over tp.
+    on_stream: bool = False
     # Whether weight decay applies.
     decay: bool = False
     # Its values in a model with random weights, and a new adapter's.

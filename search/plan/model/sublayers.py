@@ -44,7 +44,7 @@ class Sublayer(ABC):
 
     @cached_property
     def params(self) -> tuple[Param, ...]:
-        own = (self.norm.param(self.hidden), *self._branch_params())
+        own = (replace(self.norm.param(self.hidden), on_stream=True), *self._branch_params())
         if not self.lora:
             return own
         adapters = (p for module in self.lora.modules for p in self._adapter_params(module))
