@@ -1,15 +1,20 @@
 """When a plan does not fit: what is too large, and what would fit."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from math import ceil, inf
 from typing import Any
 
 from conf.schema import MAX_DEVICES
 from search import baselines
-from search.costs.shard_sizes import parameters
+from search.costs.shard_sizes import parameters, trained_parameters
 from search.estimate.estimator import Estimator
-from search.estimate.prediction import fullest
+from search.estimate.host_memory import takes_snapshots
+from search.estimate.prediction import fullest, fullest_host
 from search.estimate.problem import GB, Problem
+from search.plan.graph import Kind
+from search.plan.graph_config import build_graph
+from search.plan.model.lora import Lora
 from search.planner import Planner, Priced
 from search.space import layouts_of
 
@@ -18,20 +23,36 @@ _MAX_NODES = 512
 _SEARCHED_DEVICES = 64
 _PROPOSALS = 2000
 _LENGTH_STEPS = 32
+# The largest that is usual in RL.
+_LORA_RANK = 32
 # A plan that the closed forms put further over the memory, as a share of it, is not traced.
 _NEAR_MISS = 0.15
 
-Fits = Callable[[Problem], bool]
+# A plan of the problem that fits, if one is found.
+Fits = Callable[[Problem], Priced | None]
 
 
 def too_large(priced: Priced) -> str:
-    peak = fullest(priced.estimator, priced.estimate)
-    parts = sorted(peak.parts.items(), key=lambda part: -part[1])
-    return (
-        f"device {peak.device} would need {gigabytes(peak.total)} during {peak.action} "
-        f"({', '.join(f'{name} {gigabytes(size)}' for name, size in parts)}), "
-        f"and has {gigabytes(priced.estimator.problem.memory_bytes / GB)}"
-    )
+    """The fullest device, or the fullest host, or both: whichever is over its memory."""
+    problem, found = priced.estimator.problem, []
+    if _device_is_over(priced):
+        peak = fullest(priced.estimator, priced.estimate)
+        found.append(
+            f"device {peak.device} would need {gigabytes(peak.total)} during {peak.action} "
+            f"({_listed(peak.parts)}), and has {gigabytes(problem.memory_bytes / GB)}"
+        )
+    if _host_is_over(priced):
+        parts, limit = fullest_host(priced.estimator, priced.estimate), problem.host_limit
+        found.append(
+            f"a node would need {gigabytes(sum(parts.values()))} of host memory "
+            f"({_listed(parts)}), and has {gigabytes(limit.gb)} ({limit.source})"
+        )
+    return "; and ".join(found)
+
+
+def _listed(parts: dict[str, float]) -> str:
+    names = sorted(parts, key=parts.__getitem__, reverse=True)
+    return ", ".join(f"{name} {gigabytes(parts[name])}" for name in names)
 
 
 def gigabytes(size: float) -> str:
@@ -43,40 +64,60 @@ def gigabytes(size: float) -> str:
 
 
 def is_hopeless(problem: Problem) -> bool:
-    """Whether the trained weights, and one model's training state, outweigh all the devices."""
-    size = problem.profile.element_bytes
-    counts = [parameters(problem.specs[model]) for model in problem.graph.trained]
-    needed = size * sum(counts) + (12 if size == 4 else 16) * max(counts, default=0)
-    return needed > problem.devices * problem.memory_bytes
+    """Whether the least that any plan holds outweighs all the devices, or the hosts, or both.
+
+    The devices need the trained models' weights, and one's gradients. The optimizers' state may
+    wait on the hosts, but only beside the processes and a checkpoint's snapshot.
+    """
+    size, cuda = problem.profile.element_bytes, problem.profile.device == "cuda"
+    specs = [problem.specs[model] for model in problem.graph.trained]
+    trained = [trained_parameters(spec) for spec in specs]
+    on_devices = size * sum(map(parameters, specs)) + 4 * max(trained, default=0)
+    spare = problem.devices * problem.memory_bytes - on_devices
+    state = (8 if size == 4 else 12) * sum(trained)
+    on_hosts = problem.devices * problem.profile.overheads.process_gb * GB
+    on_hosts += 12 * sum(trained) * takes_snapshots(problem.config)
+    on_hosts += max(0, state - spare) if cuda else on_devices + state
+    return spare < 0 or on_hosts > problem.config.cluster.nodes * problem.host_limit.gb * GB
 
 
 def remedies(problem: Problem, fits: Fits, nearest: Priced | None = None) -> str:
-    """Changes of one setting with which some plan fits."""
-    found = [f"cluster.nodes={nodes}" for nodes in [_min_nodes(problem, fits)] if nodes]
+    """Changes with which some plan fits. Of those to the cluster, the fewest devices come first."""
+    larger = _larger_clusters(problem, fits)
+    found = [*_more_host_memory(problem, fits, nearest)]
+    found += [f"{keys} ({devices} devices in all)" for devices, keys in larger]
     found += [] if is_hopeless(problem) else _shorter(problem, fits)
-    if nearest and problem.config.cluster.device_memory_gb:
+    if nearest and problem.config.cluster.device_memory_gb and not _host_is_over(nearest):
         needed = fullest(nearest.estimator, nearest.estimate).total
         found.append(f"cluster.device_memory_gb={needed * 1.01:.3g}, if the devices have that")
-    if found:
-        return f"It fits with {', or with '.join(found)}."
-    return "Use devices with more memory, or a smaller model."
+    sentences = [f"It fits with {', or with '.join(found)}."] if found else []
+    if lora := _with_lora(problem, fits, fewer_than=larger[0][0] if larger else MAX_DEVICES + 1):
+        sentences.append(f"With LoRA, which changes the result, it fits {lora}.")
+    return " ".join(sentences) or "Use devices or nodes with more memory, or a smaller model."
 
 
-def something_fits(problem: Problem, exact: Callable[[Priced], Priced]) -> bool:
-    """A quick search. As in planning, a near miss is judged by its `exact` price."""
+def fitting_plan(problem: Problem, exact: Callable[[Priced], Priced]) -> Priced | None:
+    """By a quick search. As in planning, a near miss is judged by its `exact` price."""
     if is_hopeless(problem):
-        return False
+        return None
     estimator, misses = Estimator(problem), []
     for layout in reversed(list(layouts_of(problem, problem.devices, *problem.specs.values()))):
         misses.append(baselines.colocated(estimator, layout))
         if misses[-1].fits:
-            return True
+            return Priced(estimator, misses[-1])
     if problem.devices <= _SEARCHED_DEVICES:
-        misses.append(Planner(changed(problem, "search", proposals=_PROPOSALS)).search().best)
+        misses.append(quick_search(problem).estimate)
     best = min(misses, key=baselines.sort_key, default=None)
     if best is None or best.excess > _NEAR_MISS:
-        return False
-    return best.fits or exact(Priced(estimator, best)).estimate.fits
+        return None
+    priced = Priced(estimator, best) if best.fits else exact(Priced(estimator, best))
+    return priced if priced.estimate.fits else None
+
+
+def quick_search(problem: Problem) -> Priced:
+    """A plan that fits, or the nearest to it, after few proposals."""
+    planner = Planner(changed(problem, "search", proposals=_PROPOSALS))
+    return Priced(planner.estimator, planner.search().best)
 
 
 def changed(problem: Problem, section: str, **values: Any) -> Problem:
@@ -84,15 +125,85 @@ def changed(problem: Problem, section: str, **values: Any) -> Problem:
     return replace(problem, config=replace(problem.config, **edited))
 
 
-def _min_nodes(problem: Problem, something_fits: Fits) -> int | None:
-    def fits(nodes: int) -> bool:
-        return something_fits(changed(problem, "cluster", nodes=nodes))
+def _host_is_over(priced: Priced) -> bool:
+    return priced.estimate.host_bytes > priced.estimator.problem.host_limit.gb * GB
 
-    low = high = problem.config.cluster.nodes
-    limit = min(_MAX_NODES, MAX_DEVICES // problem.devices_per_node)
+
+def _device_is_over(priced: Priced) -> bool:
+    return bool(priced.estimate.used.max() > priced.estimator.resident.usable)
+
+
+def _more_host_memory(problem: Problem, fits: Fits, nearest: Priced | None) -> Iterator[str]:
+    """A larger request, if the nodes have that much. Else the size of node that would do."""
+    unlimited = changed(problem, "cluster", memory_gb=None, host_memory_gb=inf)
+    if nearest and not _host_is_over(nearest) and not _could_fill_host(problem):
+        return
+    if found := nearest if nearest and not _device_is_over(nearest) else fits(unlimited):
+        needed = ceil(found.estimate.host_bytes / GB * 1.01)
+        had, keys = changed(problem, "cluster", memory_gb=None).host_limit.gb, []
+        if problem.config.cluster.launcher == "slurm" and problem.config.cluster.memory_gb:
+            keys += [f"cluster.memory_gb={needed}"] * (problem.config.cluster.memory_gb < needed)
+        if needed > had:
+            keys.append(f"cluster.host_memory_gb={needed}, if the nodes have that")
+        yield from [" ".join(keys)] if keys else []
+
+
+def _could_fill_host(problem: Problem) -> bool:
+    """Whether a node's memory is less than all that could wait there, generously counted."""
+    return 32 * sum(map(parameters, problem.specs.values())) > problem.host_limit.gb * GB / 2
+
+
+def _larger_clusters(
+    problem: Problem, fits: Fits, most: int = MAX_DEVICES
+) -> list[tuple[int, str]]:
+    """The least that fit, as their devices and keys: with fuller nodes, and with more nodes."""
+    cluster, full = problem.config.cluster, problem.node_size.devices
+    nodes, per_node = cluster.nodes, cluster.devices_per_node
+
+    def works(nodes: int, per_node: int) -> bool:
+        return bool(fits(changed(problem, "cluster", nodes=nodes, devices_per_node=per_node)))
+
+    def fewest_nodes(per_node: int) -> int | None:
+        return _least(lambda n: works(n, per_node), nodes, min(_MAX_NODES, most // per_node))
+
+    found = []
+    if fuller := _least(lambda n: works(nodes, n), per_node, min(full, most // nodes)):
+        found.append((nodes * fuller, f"cluster.devices_per_node={fuller}"))
+    if more := fewest_nodes(per_node):
+        found.append((more * per_node, f"cluster.nodes={more}"))
+    if not fuller and per_node < full:
+        # Both keys, if that takes no more devices than more nodes alone do.
+        most = min(most, more * per_node) if more else most
+        if more := fewest_nodes(full):
+            found.insert(0, (more * full, f"cluster.devices_per_node={full} cluster.nodes={more}"))
+    return sorted(found, key=lambda each: each[0])
+
+
+def _with_lora(problem: Problem, fits: Fits, *, fewer_than: int) -> str | None:
+    """Where it fits with an adapter on each model that trains in full, and by which keys."""
+    config, graph = problem.config, problem.graph
+    models = [model for model in graph.trained if model not in graph.adapted]
+    if not models or config.train.ref_ema:
+        return None
+    adapted = {model: replace(config.models[model], lora_rank=_LORA_RANK) for model in models}
+    config = replace(config, models=config.models | adapted)
+    graph = build_graph(config, retokenize=graph.has(Kind.RETOKENIZE))
+    specs = {model: problem.specs[model] for model in graph.models}
+    specs |= {model: specs[model].with_lora(Lora(rank=_LORA_RANK)) for model in models}
+    problem = replace(problem, config=config, graph=graph, specs=specs)
+    keys = " ".join(f"models.{model}.lora_rank={_LORA_RANK}" for model in models)
+    if fits(problem):
+        return f"on these devices: {keys}"
+    larger = _larger_clusters(problem, fits, fewer_than - 1)
+    return f"on {larger[0][0]} devices: {keys} {larger[0][1]}" if larger else None
+
+
+def _least(holds: Callable[[int], bool], above: int, limit: int) -> int | None:
+    """The least number for which it holds: by doubling, then by bisection."""
+    low = high = above
     while (high := min(1 << high.bit_length(), limit)) > low:
-        if fits(high):
-            return _bisect(fits, good=high, bad=low)
+        if holds(high):
+            return _bisect(holds, good=high, bad=low)
         low = high
     return None
 
@@ -119,7 +230,7 @@ def _longest(problem: Problem, something_fits: Fits, name: str, longest: int) ->
         if name == "response_tokens":
             limit = min(steps * grain, problem.config.generation.max_new_tokens)
             trial = changed(trial, "generation", max_new_tokens=limit, min_new_tokens=0)
-        return something_fits(trial)
+        return bool(something_fits(trial))
 
     return grain * _bisect(fits, good=1, bad=longest // grain) if fits(1) else None
 

@@ -62,7 +62,7 @@ def nodes_for(cluster: Cluster) -> list[Node]:
     if cluster.device != "cuda" or not has_gpu_gres(cluster):
         return list(found.values())
     kind = request.gpu_type(cluster)
-    return [node for node in found.values() if _gpus_of(node, kind) >= cluster.devices_per_node]
+    return [node for node in found.values() if gpus_of(node, kind) >= cluster.devices_per_node]
 
 
 def has_gpu_gres(cluster: Cluster) -> bool:
@@ -79,14 +79,14 @@ def cpus_per_gpu(cluster: Cluster) -> int | None:
     kind = request.gpu_type(cluster)
 
     def gpus(node: Node) -> int:
-        return max(_gpus_of(node, kind), _gpus_of(node, ""), cluster.devices_per_node)
+        return max(gpus_of(node, kind), gpus_of(node, ""), cluster.devices_per_node)
 
     if not (leanest := min(nodes_for(cluster), key=lambda n: n.cpus / gpus(n), default=None)):
         return None
     return (_usable_cpus(leanest.name, request.other_cluster(cluster)) // gpus(leanest)) or 1
 
 
-def _gpus_of(node: Node, kind: str) -> int:
+def gpus_of(node: Node, kind: str) -> int:
     return node.gpus.get(kind, 0) if kind else sum(node.whole_gpus.values())
 
 

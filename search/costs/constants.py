@@ -52,6 +52,7 @@ GPU_KERNEL_SECONDS = 3e-6  # The shortest kernel.
 GPU_LAUNCH_SECONDS = 4e-4  # The host's time to launch one layer.
 ADAPTER_LATENCY = 15e-6  # Seconds, between nodes.
 NCCL_MESSAGE_SECONDS = 5e-6  # One more message in a batch.
+NODE_MEMORY_GB, NODE_DEVICES = 2000, 8  # Where nothing tells what a node has.
 GPU_OVERHEADS = Overheads(
     action_seconds=3e-3,
     sample_seconds=1e-5,

@@ -98,6 +98,10 @@ def usable_cores() -> int:
     return os.cpu_count() or 1
 
 
+def machine_memory_gb() -> float:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 1e9
+
+
 def _cpu_profile(config: Config) -> Profile:
     """Every node is taken to have this machine's cores and memory."""
     cluster, cores = config.cluster, usable_cores()
@@ -111,7 +115,7 @@ def _cpu_profile(config: Config) -> Profile:
         hardware="cpu",
         device="cpu",
         dtype=config.dtype,
-        memory_gb=os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 1e9,
+        memory_gb=machine_memory_gb(),
         rates=Rates(
             matmul=matmul,
             attention=matmul / constants.CPU_ATTENTION_SLOWDOWN,

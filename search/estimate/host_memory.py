@@ -5,6 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from conf.schema import Config
 from search.costs import constants as const
 from search.costs.shard_sizes import by_device, shard_elements, trained_parameters
 from search.estimate.candidate import Candidate
@@ -13,6 +14,13 @@ from search.estimate.resident_memory import ResidentMemory, span
 from search.plan.bases import bases_of
 from search.plan.graph import Kind
 from search.plan.placement import Layout
+
+
+def takes_snapshots(config: Config) -> bool:
+    """Whether training goes on during a save. The last one is written from where the state is."""
+    settings = config.checkpoint
+    periodic = settings.every_steps or settings.every_minutes or settings.keep_best
+    return bool(config.train.steps and periodic)
 
 
 class HostMemory:
@@ -27,10 +35,7 @@ class HostMemory:
         each = problem.devices_per_node * problem.profile.overheads.process_gb * GB
         self._processes = np.full(problem.config.cluster.nodes, each)
         self._samples = np.full(problem.config.cluster.nodes, float(self._sample_bytes()))
-        # The last checkpoint is written from where the weights are.
-        config = problem.config
-        periodic = config.checkpoint.every_steps or config.checkpoint.every_minutes
-        self._snapshots = bool(config.train.steps and (periodic or config.checkpoint.keep_best))
+        self._snapshots = takes_snapshots(problem.config)
         remember = lru_cache(maxsize=2048)
         self._saved_model, self._answers = remember(self._model_share), remember(self._round)
 

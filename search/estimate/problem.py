@@ -89,7 +89,7 @@ class NodeSize:
     # All the nodes are one machine, and divide that memory.
     one_machine: bool = False
     # The most devices that a node could give.
-    devices: int | None = None
+    devices: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,7 +139,8 @@ class Problem:
             had = HostLimit(cluster.host_memory_gb, "cluster.host_memory_gb")
         elif self.node_size.one_machine:
             had = had._replace(gb=had.gb / cluster.nodes)
-        return min(had, HostLimit(cluster.memory_gb or inf, "cluster.memory_gb"))
+        asked = cluster.launcher == "slurm" and cluster.memory_gb
+        return min(had, HostLimit(asked or inf, "cluster.memory_gb"))
 
     @cached_property
     def prompts(self) -> Lengths:

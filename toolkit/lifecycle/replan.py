@@ -18,6 +18,7 @@ from conf.schema import Config
 from search.plan.plan import Plan, Prediction, load_plan
 from slurm.environment import checkout_path, python_module
 from toolkit.lifecycle.jobs import wanted_memory_gb
+from toolkit.planning.nodes import granted_gb
 from toolkit.planning.replanning import find_growth, replan
 from toolkit.run_folder.run import Run, tail
 from toolkit.terminal import cli
@@ -79,8 +80,7 @@ def _ask_child(
 
 def _host_gb(predicted: Prediction) -> float:
     """A node's memory in this job. Where Slurm does not say, what a launch would ask for."""
-    granted = int(os.environ.get("SLURM_MEM_PER_NODE") or 0) * 2**20 / 1e9
-    return granted or wanted_memory_gb(predicted)
+    return granted_gb() or wanted_memory_gb(predicted)
 
 
 def _main(argv: list[str]) -> int:

@@ -25,7 +25,7 @@ from toolkit.tracking.client import check_wandb_is_installed
 
 
 def check(config: Config) -> Checked:
-    """Every check that needs no profile and no Slurm. It writes to the cache alone."""
+    """Every check that needs no profile and no job. It writes to the cache alone."""
     run = Run(config.run_dir or new_run_dir(config.algorithm.get("name", "run")))
     run.check_is_ours()
     if config.log.uses_wandb:
@@ -33,7 +33,7 @@ def check(config: Config) -> Checked:
     with working("Checking the models and the data"):
         config = with_inherited(replace(config, run_dir=str(run.path)), run)
         checked = check_fork(check_inputs(with_kept_settings(config, run), kept_ties(run)), run)
-        selection.check_plan_input(checked.config, checked.graph, checked.specs)
+        selection.check_plan_input(checked.config, checked.graph, checked.specs, launching=True)
     return checked
 
 
@@ -42,9 +42,9 @@ def choose_plan(checked: Checked, profile: Profile, kept: Plan | None = None) ->
     task = (checked.config, checked.graph, checked.specs, profile)
     rows = data_lengths(checked.inputs)
     if kept:
-        return selection.price_plan(*task, kept, rows)
+        return selection.price_plan(*task, kept, rows, launching=True)
     with working("Planning") as progress:
-        return selection.choose_plan(*task, rows, progress)
+        return selection.choose_plan(*task, rows, progress, launching=True)
 
 
 def write_run(checked: Checked, plan: Plan, profile: Profile | None) -> Run:

@@ -169,6 +169,7 @@ class ChosenPlan:
             "device_memory_gb": self.problem.memory_bytes / GB,
             "memory_gb": predicted.peak_memory_gb,
             "host_memory_gb_per_node": predicted.host_memory_gb_per_node,
+            "host_limit_gb": host.gb if (host := self.problem.host_limit).source else None,
             "disk_gb": self.disk.total_bytes / GB,
             "checkpoint_gb": self.disk.checkpoint_bytes / GB,
             "export_gb": self.disk.export_bytes / GB,

@@ -131,6 +131,8 @@ def _verdict(choice: ChosenPlan, spans: Sequence[Span]) -> list[str]:
         for name, seconds in choice.baselines.items()
     ]
     parts = ", ".join(f"{name} {gigabytes(size)}" for name, size in peak.parts.items())
+    host = problem.host_limit
+    of_host = f" of {gigabytes(host.gb)} ({host.source})" if host.source else ""
     length = max(span.end for span in spans)
     unit = "A step" if trains else f"A batch of {_count(problem.config.rows_per_step, 'row')}"
     overlap = "Steps overlap: small letters are calls of the step before or after."
@@ -143,7 +145,7 @@ def _verdict(choice: ChosenPlan, spans: Sequence[Span]) -> list[str]:
         f"Baselines: {', '.join(others)}.",
         f"Memory peaks at {gigabytes(peak.total)} of {gigabytes(problem.memory_bytes / GB)}, on "
         f"device {peak.device} in {peak.action}: {parts}. "
-        f"A node's host needs {gigabytes(predicted.host_memory_gb_per_node)}.",
+        f"A node's host needs {gigabytes(predicted.host_memory_gb_per_node)}{of_host}.",
     ]
 
 

@@ -11,7 +11,7 @@ from profiler import cache
 from profiler.request import ProfileRequest
 from search import advice
 from search.bounds import lower_bound
-from search.costs.datasheet import datasheet, exact_card, find_card
+from search.costs.datasheet import datasheet, exact_card, find_card, nearest_datasheet
 from search.costs.profile import Profile
 from search.estimate.prediction import complete_plan, fullest
 from search.estimate.problem import Calibration, DataLengths, Problem
@@ -27,17 +27,21 @@ from toolkit.inputs.unused import unused_in_plan, unused_keys
 from toolkit.planning import tracer
 from toolkit.planning.chosen_plan import ChosenPlan, refused_lengths
 from toolkit.planning.history import recall
+from toolkit.planning.nodes import node_size
 
 Specs = dict[str, ModelSpec]
 _PROFILES = ("auto", "datasheet")
 _MAX_PROPOSALS = 6
+_ANY_GB = 1e6
 
 
 class NoFit(InputError):
     """The job needs more memory, or more devices, than the cluster has."""
 
 
-def check_plan_input(config: Config, graph: Graph, specs: Specs) -> None:
+def check_plan_input(
+    config: Config, graph: Graph, specs: Specs, *, launching: bool = False
+) -> None:
     """Refuse what no profiling job could mend, and report the settings that have no effect."""
     cluster = config.cluster
     if (cluster.launcher, cluster.device) == ("local", "cpu") and find_card(cluster.hardware):
@@ -58,11 +62,13 @@ def check_plan_input(config: Config, graph: Graph, specs: Specs) -> None:
             f"profile={config.profile} is for {profile.dtype} on {profile.device}, and this run "
             f"uses {config.dtype} on {config.cluster.device}. Use profile=auto."
         )
-    if profile := profile or _assumed_profile(config):
-        problem = Problem(config=config, graph=graph, specs=specs, profile=profile)
-        if advice.is_hopeless(problem):
-            planner = Planner(problem)
-            raise _nothing_fits(Priced(planner.estimator, planner.search().best))
+    if not (profile := profile or _assumed_profile(config)):  # Only the hosts' memory is known.
+        profile = nearest_datasheet(config, cluster.hardware)
+        profile = replace(profile, hardware=cluster.hardware or cluster.device, memory_gb=_ANY_GB)
+    nodes = node_size(config, launching=launching)
+    problem = Problem(config=config, graph=graph, specs=specs, profile=profile, node_size=nodes)
+    if advice.is_hopeless(problem):
+        raise _nothing_fits(advice.quick_search(problem))
 
 
 def find_profile(config: Config, graph: Graph, specs: Specs) -> Profile | None:
@@ -105,8 +111,10 @@ def choose_plan(
     profile: Profile,
     rows: DataLengths | None = None,
     progress: Callable[[str], None] | None = None,
+    *,
+    launching: bool = False,
 ) -> ChosenPlan:
-    problem = build_problem(config, graph, specs, profile, rows)
+    problem = build_problem(config, graph, specs, profile, rows, launching=launching)
     given = None if config.plan in NAMED_PLANS else _read_plan(config, graph, specs)
     return _choose(problem, config.plan, given, progress)
 
@@ -123,18 +131,32 @@ def price_plan(
     profile: Profile,
     plan: Plan,
     rows: DataLengths | None = None,
+    *,
+    launching: bool = False,
 ) -> ChosenPlan:
     check_plan(plan, graph, specs, config.cluster.devices)
-    problem = build_problem(config, graph, specs, profile, rows)
+    problem = build_problem(config, graph, specs, profile, rows, launching=launching)
     return _choose(problem, "the run's own", (plan, {}))
 
 
 def build_problem(
-    config: Config, graph: Graph, specs: Specs, profile: Profile, rows: DataLengths | None
+    config: Config,
+    graph: Graph,
+    specs: Specs,
+    profile: Profile,
+    rows: DataLengths | None,
+    *,
+    launching: bool = False,
 ) -> Problem:
     calibration = recall(config) if profile.source == "measured" else Calibration()
     return Problem(
-        config=config, graph=graph, specs=specs, profile=profile, data=rows, calibration=calibration
+        config=config,
+        graph=graph,
+        specs=specs,
+        profile=profile,
+        data=rows,
+        calibration=calibration,
+        node_size=node_size(config, launching=launching),
     )
 
 
@@ -256,19 +278,19 @@ def _nothing_fits(nearest: Priced) -> NoFit:
     return NoFit(
         f"No plan fits in the memory of {problem.devices} × {problem.profile.hardware}. In the one "
         f"that comes nearest, {advice.too_large(nearest)}. "
-        + advice.remedies(problem, _something_fits, nearest)
+        + advice.remedies(problem, _fitting_plan, nearest)
         + "".join(f" {sentence}" for sentence in refused_lengths(problem))
     )
 
 
-def _something_fits(problem: Problem) -> bool:
-    return advice.something_fits(problem, lambda ranked: traced(ranked)[0])
+def _fitting_plan(problem: Problem) -> Priced | None:
+    return advice.fitting_plan(problem, lambda ranked: traced(ranked)[0])
 
 
 def _way_out(planner: Planner) -> str:
-    if _something_fits(planner.problem):
+    if _fitting_plan(planner.problem):
         return "plan=search finds one that does."
-    return f"No other plan does either. {advice.remedies(planner.problem, _something_fits)}"
+    return f"No other plan does either. {advice.remedies(planner.problem, _fitting_plan)}"
 
 
 def _no_split(config: Config, graph: Graph) -> NoFit:

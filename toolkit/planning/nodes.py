@@ -1,0 +1,52 @@
+"""What the job's nodes have, for the planner: as Slurm or this machine says, or as is usual."""
+
+import os
+
+from conf.cluster_keys import Cluster
+from conf.schema import Config
+from profiler import cache
+from search.costs import constants
+from search.costs.datasheet import machine_memory_gb
+from search.estimate.problem import GB, HostLimit, NodeSize
+from slurm import discovery, request
+
+_USUAL = NodeSize(
+    memory=HostLimit(constants.NODE_MEMORY_GB, "assumed; set cluster.host_memory_gb"),
+    devices=constants.NODE_DEVICES,
+)
+
+
+def node_size(config: Config, *, launching: bool) -> NodeSize:
+    """`toolkit.plan` may ask about hardware that is not here, whose nodes are then the usual."""
+    if not launching and _is_elsewhere(config):
+        return _USUAL
+    if config.cluster.launcher == "slurm":
+        return _from_slurm(config.cluster)
+    memory = HostLimit(machine_memory_gb(), "this machine")
+    return NodeSize(memory=memory, one_machine=True, devices=_USUAL.devices)
+
+
+def _is_elsewhere(config: Config) -> bool:
+    cuda = config.cluster.device == "cuda"
+    if config.profile != "auto":
+        return cuda or config.profile != "datasheet"
+    return cuda and config.cluster.launcher == "local" and not cache.known(config)
+
+
+def _from_slurm(cluster: Cluster) -> NodeSize:
+    """Of unlike nodes, the job can have the largest."""
+    nodes = discovery.nodes_for(cluster)
+    # A site that does not account for memory leaves each node at Slurm's default, 1 MB.
+    sizes = sorted((node.memory_mb for node in nodes if node.memory_mb > 1), reverse=True)
+    memory, kind = _USUAL.memory, request.gpu_type(cluster)
+    if (held := granted_gb()) and (job := discovery.current_allocation(cluster)):
+        memory = HostLimit(held, f"job {job}")
+    elif sizes:
+        memory = HostLimit(sizes[: cluster.nodes][-1] * 2**20 / GB, "Slurm")
+    gpus = [discovery.gpus_of(node, kind) for node in nodes if cluster.device == "cuda"]
+    return NodeSize(memory=memory, devices=max(gpus, default=0) or _USUAL.devices)
+
+
+def granted_gb() -> float:
+    """A node's memory in the Slurm job that this runs in; 0 where Slurm does not say."""
+    return int(os.environ.get("SLURM_MEM_PER_NODE") or 0) * 2**20 / GB
