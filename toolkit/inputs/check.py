@@ -60,9 +60,11 @@ def check_inputs(config: Config, keep_tied: Collection[str] = ()) -> Checked:
     check_best_metric(config, graph, rows.get("eval.path"), trials.get("eval.path", []))
     chat = any(each.summary.chat for each in rows.values())
     retokenize = bool(reader.other_reward_tokens) or (chat and reader.other_reward_template)
+    # A reference that is another model's base is on record too, so that no resume can change it.
+    roles = models | {"ref": models[c.model or ""] for c in graph.calls.values() if c.base_only}
     inputs = Inputs(
-        models={name: str(model.folder) for name, model in models.items()},
-        random_weights=[name for name, model in models.items() if model.random_weights],
+        models={name: str(model.folder) for name, model in roles.items()},
+        random_weights=[name for name, model in roles.items() if model.random_weights],
         used_vocab=reader.used_vocab,
         untied=[name for name, model in models.items() if model.untied],
         lora={name: model.lora for name, model in models.items() if model.lora},

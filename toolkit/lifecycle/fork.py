@@ -77,7 +77,7 @@ def describe_fork(checked: Checked, run: Run) -> list[str]:
     notes = [f"changed {text}" for text in changes.values()]
     notes += [
         f"The checkpoint has no {model}, which starts from {checked.inputs.models[model]}."
-        for model in graph.models
+        for model in graph.roles
         if model in graph.trained.keys() - manifest.updates.keys()
         or (model == "ref" and "models.ref.path" not in manifest.sources)
     ]
@@ -122,7 +122,7 @@ def _check_fits(checked: Checked, origin: Origin) -> None:
             f"{graph.main_model}. Choose the source's algorithm, {origin.config.algorithm['name']}."
         )
     other = sources.replaced(manifest.sources, sources.sources_of(config, checked.inputs))
-    for model in (m for m in graph.models if m in (*manifest.updates, *manifest.layouts, "ref")):
+    for model in (m for m in graph.roles if m in (*manifest.updates, *manifest.layouts, "ref")):
         key, theirs = f"models.{model}.path", origin.config.models
         if key in other or config.head(model) != origin.config.head(model):
             raise InputError(
