@@ -1,12 +1,14 @@
-"""The tp collectives inside a model's layers."""
+"""The tp and ep collectives inside a model's layers."""
 
 from collections import Counter
 from functools import lru_cache
 
 from search.costs import constants as const
 from search.costs.curve import Numbers
+from search.costs.expert_load import ExpertLoad
 from search.costs.network import Traffic
 from search.costs.profile import Profile
+from search.costs.shard_sizes import expert_layers
 from search.plan.model.spec import ModelSpec
 
 
@@ -36,6 +38,35 @@ class TpTraffic:
 
     def sampler(self, sequences: Numbers) -> Numbers:
         return self._links.tp("all_gather", const.SOFTMAX_STATS_BYTES * self.tp * sequences)
+
+
+class EpTraffic:
+    """The same for ep, in a mean layer. Each replica has so many tokens or sequences."""
+
+    def __init__(
+        self, links: Traffic, spec: ModelSpec, profile: Profile, *, even: bool = False
+    ) -> None:
+        layout, self._links, self._share = links.layout, links, expert_layers(spec)
+        self._token_bytes = spec.hidden * profile.element_bytes
+        self._received = self._choice_bytes = 0.0
+        if spec.experts:
+            self._received = ExpertLoad(spec.experts, layout.tp, layout.ep, even).received
+            self._choice_bytes = const.SENT_CHOICE_BYTES * spec.experts.top_k
+
+    def layer(self, tokens: Numbers, *, backward: bool = False) -> Numbers:
+        """Tokens and their choices go, and sums come back. First the ranks share their counts."""
+        if not self._received:
+            return 0.0
+        links, moved = self._links, tokens * self._received
+        seconds = 2 * links.all_to_all(moved * self._token_bytes)
+        seconds += links.all_to_all(moved * self._choice_bytes)
+        return self._share * (seconds + (0 if backward else links.ep("all_gather", 0)))
+
+    def decode(self, sequences: Numbers) -> Numbers:
+        """Every rank gets the whole group's tokens, and is left with the sums for its own."""
+        links = self._links
+        size = links.layout.ep * sequences * self._token_bytes
+        return self._share * (links.ep("all_gather", size) + links.ep("reduce_scatter", size))
 
 
 @lru_cache(maxsize=64)

@@ -50,6 +50,9 @@ ATTENTION_EFFICIENCY = 0.42  # The same for flash attention.
 FP32_SLOWDOWN = 14  # Matmul time without tensor cores, over that in bf16.
 GPU_KERNEL_SECONDS = 3e-6  # The shortest kernel.
 GPU_LAUNCH_SECONDS = 4e-4  # The host's time to launch one layer.
+EXPERT_LAUNCHES = (1.5, 2.5)  # That of a layer of experts over it, by their kernels: ep = 1, above.
+HOST_READ_SECONDS = 1e-4  # The GPU idles while the host reads a layer's counts, and launches again.
+GROUPED_EFFICIENCY = ByKernel("grouped_matmul", 0.8, 1)  # Its FLOP/s over a plain matmul's.
 ADAPTER_LATENCY = 15e-6  # Seconds, between nodes.
 NCCL_MESSAGE_SECONDS = 5e-6  # One more message in a batch.
 NODE_MEMORY_GB, NODE_DEVICES = 2000, 8  # Where nothing tells what a node has.
@@ -79,6 +82,7 @@ CPU_OVERHEADS = Overheads(
 SETUP_SECONDS, TP_SETUP_SECONDS = 2e-4, 1e-3  # Building one layer's views, at tp = 1 and above.
 HOST_TOKEN_SECONDS, HOST_TEXT_SECONDS = 1e-7, 1e-4  # A host call's Python: for a token; for a text.
 STORAGE_RATE = 0.5e9  # Bytes/s that one node writes to shared storage.
+EXPERT_LOAD_STD = 0.5  # Of a trained router's tokens for each expert, over their mean.
 ATTENTION_BACKWARD = 2.5  # Attention's backward time over its forward time: 5 matmuls against 2.
 
 # Memory traffic and kernels: rough counts of the runtime's operators, compared with no timing.
@@ -90,8 +94,13 @@ SAMPLE_MOVED = 8
 TOP_K_MOVED, TOP_P_MOVED = ByKernel("sample", 20, 30), ByKernel("sample", 24, 200)
 CACHE_READS = ByKernel("paged_attention", 1, 3)  # Passes over the KV cache in a GPU's decode step.
 GATHER_READS, SCATTER_READS = 2, 4  # Passes over a shared prompt's KV: forward, backward.
+ROUTE_MOVED = ByKernel("route", 4, 12)  # Elements for each of a router's logits.
+COMBINE_TWIN_MOVED = 7  # For each hidden unit and choice, where the twin sums a token's rows.
+EXCHANGE_MOVED = 3  # For each hidden unit of a token that ep sends: gathered, and summed.
+GROUPED_TILE = 128  # The most rows in a tile of the grouped matmul.
 EMBED_BACKWARD_MOVED = 12  # Bytes for each hidden unit.
 SOFTMAX_STATS_BYTES = 16  # What each tp rank gives the others for a token: four fp32 numbers.
+SENT_CHOICE_BYTES = 8  # What ep sends for each choice of a token: its expert and its gate, in fp32.
 ADAMW_MOVED = {"float32": 32, "bfloat16": 40}  # Bytes for each weight, with the gradient's norm.
 WEIGHT_UPDATE_MOVED = 12  # The same for an EMA: it reads two fp32 numbers, and writes one.
 LAYER_MESSAGES = 9  # A layer's parameters, each of which a reallocation sends by itself.
@@ -101,6 +110,9 @@ SWIGLU_KERNELS = ByKernel("swiglu", 1, 2)
 ROPE_KERNELS = ByKernel("rope", 1, 4)
 ATTENTION_KERNELS, PADDED_ATTENTION_KERNELS = 2, 8  # In a layer; in one more call of the twin.
 MATMUL_KERNELS = 2  # In a sublayer.
+EXPERT_KERNELS = ByKernel("grouped_matmul", 4, 20)  # Beside `MATMUL_KERNELS`.
+EXPERT_TWIN_KERNELS, CHOICE_TWIN_KERNELS = 3, 3  # More in the twins: for an expert; for a choice.
+COUNT_KERNELS, EXCHANGE_KERNELS = 8, 12  # To count each rank's rows; around ep's all-to-alls.
 EMBED_KERNELS, HEAD_KERNELS = 4, 12
 SAMPLE_KERNELS = ByKernel("sample", 5, 40)
 
@@ -113,6 +125,8 @@ ATTENTION_OUTPUT_KEPT = 1.1  # The same for each element of flash attention's ou
 # Live elements in the forward pass, and beyond what was saved in the backward pass: for each hidden
 # unit, each unit of an MLP, and each element of queries and keys.
 STREAM_PEAKS, SWIGLU_PEAKS, ROPE_PEAKS = (3, 2), (4, 3), (5, 3)
+ROUTE_BYTES = ByKernel("route", 4, 16)  # For each of a router's logits.
+CHOICE_BYTES = 24  # For each choice of a token: its expert, its gate and its place among the rows.
 FINAL_NORM_BYTES = 16  # For each hidden unit.
 LOGPROBS_COPIES = ByKernel("logprobs", 1, 2)  # Of the fp32 logits, in training.
 SAMPLE_COPIES = ByKernel("sample", 1.02, 2.5)  # The same, in decoding.

@@ -9,9 +9,12 @@ import numpy as np
 
 from search.costs import constants as const
 from search.costs.curve import Curve
+from search.costs.expert_load import ExpertLoad
+from search.costs.expert_roofline import add_experts
 from search.costs.profile import LayerCosts, Profile, layer_kinds
 from search.costs.shard_sizes import Widths, widths
 from search.plan.kernels import CUBLAS
+from search.plan.model.experts import Experts
 from search.plan.model.spec import ModelSpec
 from search.plan.model.sublayers import Attention, Sublayer, SwiGLU
 from search.plan.sizes import SIZES
@@ -20,33 +23,42 @@ _TOKENS = tuple(2**n for n in range(18))
 _FP32 = 4
 
 
-def layer_costs(profile: Profile, spec: ModelSpec, tp: int) -> LayerCosts:
+def layer_costs(profile: Profile, spec: ModelSpec, tp: int, ep: int = 1) -> LayerCosts:
     """Where a model's layers differ: the mean layer's times, and the largest bytes of any."""
     kinds = layer_kinds(spec)
-    costs = [_of_kind(profile, key, kind, tp) for key, kind in kinds.items()]
+    costs = [_of_kind(profile, key, kind, tp, ep) for key, kind in kinds.items()]
     shares = [len(kind.layers) / len(spec.layers) for kind in kinds.values()]
 
     def mixed(name: str, *values: Any) -> Any:
         return max(values) if name.endswith("_bytes") else np.dot(shares, values)
 
-    return costs[0] if len(costs) == 1 else _combine(mixed, *costs, tp=tp)
+    return costs[0] if len(costs) == 1 else _combine(mixed, *costs, tp=tp, ep=ep)
 
 
-def _of_kind(profile: Profile, key: str, kind: ModelSpec, tp: int) -> LayerCosts:
-    """A tp degree that was not measured is scaled from the nearest, as the roofline changes."""
+def _of_kind(profile: Profile, key: str, kind: ModelSpec, tp: int, ep: int) -> LayerCosts:
+    """Degrees that were not measured are scaled from the nearest, as the roofline changes.
+
+    So is the uneven load on experts, which the profiler's random routers lack.
+    """
+    ep = ep if kind.experts else 1
+
+    def distance(costs: LayerCosts) -> tuple[float, ...]:
+        return (costs.ep > 1) != (ep > 1), abs(log(costs.tp / tp)), abs(log(costs.ep / ep))
+
     if not profile.layers.get(key):
-        return roofline(profile, kind, tp)
-    nearest = min(profile.layers[key], key=lambda each: abs(log(each.tp / tp)))
-    if nearest.tp == tp:
+        return roofline(profile, kind, tp, ep)
+    nearest = min(profile.layers[key], key=distance)
+    if nearest.tp == tp and not kind.experts:
         return nearest
-    derived = (roofline(profile, kind, each) for each in (nearest.tp, tp))
-    return _combine(lambda _, measured, old, new: measured * new / old, nearest, *derived, tp=tp)
+    old = roofline(profile, kind, nearest.tp, nearest.ep, even=True)
+    costs = nearest, old, roofline(profile, kind, tp, ep)
+    return _combine(lambda _, measured, old, new: measured * new / old, *costs, tp=tp, ep=ep)
 
 
-def _combine(function: Callable[..., Any], *costs: LayerCosts, tp: int) -> LayerCosts:
+def _combine(function: Callable[..., Any], *costs: LayerCosts, **degrees: int) -> LayerCosts:
     """Each field as `function(name, *values)`. Curves are read at the sizes of the first."""
-    found: dict[str, Any] = {"tp": tp}
-    for name in (item.name for item in fields(LayerCosts) if item.name != "tp"):
+    found: dict[str, Any] = dict(degrees)
+    for name in (item.name for item in fields(LayerCosts) if item.name not in degrees):
         values = [getattr(each, name) for each in costs]
         if isinstance(first := values[0], Curve):
             points = function(name, *(curve(first.sizes) for curve in values))
@@ -77,6 +89,8 @@ def _pointwise(profile: Profile, sublayer: Sublayer, own: Widths) -> _Pointwise:
                 forward_peak=const.SWIGLU_PEAKS[0] * own.mlp + own.queries,
                 backward_peak=const.SWIGLU_PEAKS[1] * own.mlp,
             )
+        case Experts():  # See `add_experts`.
+            return _Pointwise(kernels=0, moved=0, kept=0, forward_peak=0, backward_peak=0)
         case Attention(qk_norm=qk_norm):
             # The fused rope kernel takes the values too.
             rotated, qkv = own.queries + own.keys, own.queries + own.cache
@@ -92,8 +106,17 @@ def _pointwise(profile: Profile, sublayer: Sublayer, own: Widths) -> _Pointwise:
     raise TypeError(f"_pointwise needs a case for {type(sublayer).__name__}.")
 
 
-def roofline(profile: Profile, spec: ModelSpec, tp: int) -> LayerCosts:
+def roofline(
+    profile: Profile, spec: ModelSpec, tp: int, ep: int = 1, *, even: bool = False
+) -> LayerCosts:
     """From the profile's rates alone, for a model whose layers are all of one kind."""
+    costs = _without_experts(profile, spec, tp)
+    if not spec.experts:
+        return costs
+    return add_experts(costs, profile, ExpertLoad(spec.experts, tp, ep, even))
+
+
+def _without_experts(profile: Profile, spec: ModelSpec, tp: int) -> LayerCosts:
     rates, size, own, layer = profile.rates, profile.element_bytes, widths(spec, tp), spec.layers[0]
     hidden, cuda = spec.hidden, profile.device == "cuda"
     parts = [_pointwise(profile, sublayer, own) for sublayer in layer]
@@ -111,7 +134,8 @@ def roofline(profile: Profile, spec: ModelSpec, tp: int) -> LayerCosts:
         return count / rates.memory + kernels * rates.kernel_seconds
 
     def forward(tokens: int) -> float:
-        return matmul(tokens * own.flops, own.layer_elements) + moved(tokens * traffic, kernels)
+        flops = 2 * own.layer_elements if spec.experts else own.flops
+        return matmul(tokens * flops, own.layer_elements) + moved(tokens * traffic, kernels)
 
     def accumulate(weights: int) -> float:
         """Adding to the fp32 gradient. Only cuBLAS does it within the matmul."""

@@ -23,6 +23,7 @@ Figure = Literal["elements", "flops", "pair_flops", "cache"]
 class Widths:
     """The most that any tp rank has of the vocabulary, and of each thing in any one layer."""
 
+    # Without experts, which ep splits too.
     layer_elements: int
     # For a token: the matmuls' FLOPs, those for each key that it sees, and elements of KV cache.
     flops: int
@@ -42,7 +43,7 @@ def widths(spec: ModelSpec, tp: int) -> Widths:
     heads = [(layer.attention, layer.attention.head_dim, rank) for layer, rank in pairs]
     dense = [(layer.mlp, rank) for layer, rank in pairs if isinstance(layer.mlp, SwiGLU)]
     return Widths(
-        layer_elements=int(by_layer(spec, "elements", tp).max()),
+        layer_elements=int((by_layer(spec, "elements", tp) - routed(spec, tp)).max()),
         flops=int(by_layer(spec, "flops", tp).max()),
         pair_flops=int(by_layer(spec, "pair_flops", tp).max()),
         cache=int(by_layer(spec, "cache", tp).max()),
@@ -78,6 +79,19 @@ def routed(spec: ModelSpec, tp: int) -> np.ndarray:
 def layer_counts(spec: ModelSpec, pp: int) -> np.ndarray:
     """By stage."""
     return np.array([len(stage_layers(spec, pp, pp_rank)) for pp_rank in range(pp)])
+
+
+@lru_cache(maxsize=4096)
+def stage_depths(spec: ModelSpec, pp: int) -> np.ndarray:
+    """By stage: its layers, each weighted by its FLOPs over those of the mean layer."""
+    flops = by_stage(spec, "flops", 1, pp)[:, 0]
+    return flops * len(spec.layers) / flops.sum()
+
+
+@lru_cache(maxsize=64)
+def expert_layers(spec: ModelSpec) -> float:
+    """The share of the layers that have experts."""
+    return float(np.mean(routed(spec, 1) > 0))
 
 
 @lru_cache(maxsize=4096)

@@ -32,6 +32,8 @@ class MicroBatches:
     count: Numbers = 1
     # The largest micro-batch over the mean.
     skew: Numbers = 1
+    # With ep: the mean tokens of the group's micro-batches that run with this one, over its own.
+    group_fill: Numbers = 1
     # Upper bounds on their number, and on what one holds. Only memory needs them.
     max_count: Numbers = None
     max_tokens: Numbers = None

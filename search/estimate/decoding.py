@@ -6,6 +6,8 @@ import numpy as np
 
 from search.costs import constants as const
 from search.costs.curve import Numbers
+from search.costs.expert_load import ExpertLoad
+from search.costs.expert_roofline import decode_bytes
 from search.estimate.attention import windows
 from search.estimate.batches import SampleStats
 from search.estimate.scheduling import Phases, ReplicaRound
@@ -40,7 +42,8 @@ def decode(
         fixed = np.minimum(bare, cycle_seconds(stages, np.ones(1), 0)[0] * steps.sum(axis=1))
         waiting = fixed * np.maximum(0, 1 - round_.mean_depth / steps.sum(axis=1))
         parts = np.array([fixed - waiting, bare - fixed, seconds - bare])
-        seconds = waiting + (round_.spread @ parts).max(axis=1).mean(axis=0)
+        spread = _in_lockstep(round_.spread, stages.layout.ep)
+        seconds = waiting + (spread @ parts).max(axis=1).mean(axis=0)
     captures = stages.profile.captures
     work = _step_bytes(stages, own, _padded(stages, np.ceil(running / stages.layout.pp)))
     return Decoding(
@@ -49,6 +52,11 @@ def decode(
         work=work * (2 if captures else 1),
         pool=work if captures else None,
     )
+
+
+def _in_lockstep(spread: np.ndarray, ep: int) -> np.ndarray:
+    """`ReplicaRound.spread` by ep group, which steps as long and as full as any of its replicas."""
+    return np.maximum.reduceat(spread, np.arange(0, spread.shape[1], ep), axis=1)
 
 
 def cycle_seconds(
@@ -114,10 +122,12 @@ def _step(stages: StageCosts, sequences: np.ndarray, context: Numbers) -> StageT
     costs, profile, sampling = stages.costs, stages.profile, stages.problem.config.generation
     batch = _padded(stages, sequences)
     reading = sequences if profile.is_fused("paged_attention") else batch
-    layer = costs.decode(batch) + stages.tp.layer(batch)
+    # The rows that pad a batch are all alike, so they touch the experts of one.
+    distinct = np.minimum(batch, sequences + 1) if stages.spec.experts else batch
+    layer = costs.decode(distinct) + stages.tp.layer(batch) + stages.ep.decode(batch)
     layer += reading * context * costs.cached_token_seconds
     if not profile.techniques.graph_capture:
-        layer = np.maximum(layer, profile.rates.launch_seconds)
+        layer = np.maximum(layer, stages.launch_seconds)
     sample = costs.sample(batch) + stages.tp.sampler(batch)
     if sampling.temperature and not stages.call.greedy:
         top_k = bool(sampling.top_k) * costs.top_k_seconds
@@ -127,7 +137,11 @@ def _step(stages: StageCosts, sequences: np.ndarray, context: Numbers) -> StageT
 
 def _step_bytes(stages: StageCosts, own: SampleStats, batch: np.ndarray) -> np.ndarray:
     costs, hidden = stages.costs, stages.layout.pp * stages.token_bytes
-    layer = batch * (costs.forward_bytes + hidden + _attention_bytes(stages, own, batch))
+    working = costs.forward_bytes
+    if experts := stages.spec.experts:
+        load = ExpertLoad(experts, stages.layout.tp, stages.layout.ep)
+        working = max(working, decode_bytes(stages.profile, load))
+    layer = batch * (working + hidden + _attention_bytes(stages, own, batch))
     sample = batch * (costs.sample_bytes + hidden + _sampling_bytes(stages))
     return stages.on_last(layer, sample + stages.widened_head_bytes)
 

@@ -49,10 +49,14 @@ def generation_options(stages: StageCosts, samples: SampleStats, pinned: Pinned)
     resumed = own.prompts.mean + (phases.preempted * phases.generated).sum(axis=1)[cache] / (
         preempted + 1e-9
     )
-    prefill, computing = np.add(
-        _prefill(stages, round_, at_once, first.length, limits, 1),
-        _prefill(stages, round_, later, resumed, limits, admissions),
-    )
+    prefill, computing = _prefill(stages, round_, later, resumed, limits, admissions)
+    if layout.ep > 1:
+        # An ep group stops decoding whenever any of its replicas prefills.
+        rounds = phases.steps.sum(axis=1)[cache] / sizes.round_steps
+        chance = np.clip(np.maximum(1, admissions) / rounds, 1e-6, 1)
+        prefill = prefill * (1 - (1 - chance) ** layout.ep) / chance
+    starting = _prefill(stages, round_, at_once, first.length, limits, 1)
+    prefill, computing = np.add(starting, (prefill, computing))
 
     # [options, stages]. The null block is one more.
     slots = (blocks[cache] + 1) * sizes.block_size

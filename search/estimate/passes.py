@@ -6,7 +6,7 @@ import numpy as np
 
 from search.costs import constants as const
 from search.costs.curve import Numbers
-from search.costs.shard_sizes import layer_elements, shard_elements
+from search.costs.shard_sizes import expert_layers, layer_elements, shard_elements
 from search.estimate.batches import MicroBatches, SampleStats
 from search.estimate.options import Options, Pinned, choices
 from search.estimate.stages import StageCosts
@@ -164,15 +164,23 @@ def update_seconds(stages: StageCosts, block_backward: Numbers) -> tuple[Numbers
     layout, spec, traffic, costs = stages.layout, stages.spec, stages.traffic, stages.costs
     own = shard_elements(spec, layout)
     computing = (own.trained * costs.clear_seconds + own.owned * costs.update_seconds).max()
-    layers, block = int(stages.layers[0]), layer_elements(spec, layout).dense
-    rest, size = max(0, int(own.dense.max()) - layers * block), stages.element_bytes
+    layers, bucket = int(stages.layers[0]), layer_elements(spec, layout)
+    block, size = min(bucket.dense, own.dense.max() / layers), stages.element_bytes
+    rest = int(own.dense.max()) - layers * block
 
-    scatter = traffic.dp("reduce_scatter", 4 * block)
+    def of_a_layer(name: str, element_bytes: int) -> float:
+        """A collective over its replicas. Experts have theirs over edp."""
+        seconds = traffic.dp(name, element_bytes * block)
+        if bucket.experts:
+            seconds += expert_layers(spec) * traffic.edp(name, element_bytes * bucket.experts)
+        return seconds
+
+    scatter = of_a_layer("reduce_scatter", 4)
     # CPU ranks move the bytes themselves, so only the wait for a link between nodes can be hidden.
     overlaps = stages.profile.device == "cuda" or traffic.crosses(layout.stride("pp"))
     hidden = np.minimum(scatter, block_backward) if overlaps else 0
     waiting = layers * scatter - (layers - 1) * hidden + traffic.dp("reduce_scatter", 4 * rest)
-    waiting += layers * traffic.dp("all_gather", size * block)
+    waiting += layers * of_a_layer("all_gather", size)
     waiting += traffic.dp("all_gather", size * rest) + traffic.whole("all_reduce", 24)
     if shared := _shared_key_bytes(stages):
         waiting += layers * traffic.tp("all_reduce", shared)
@@ -242,7 +250,7 @@ def _temporaries(stages: StageCosts) -> tuple[float, float, float]:
     """
     layout, spec = stages.layout, stages.spec
     table = stages.widths.vocab * spec.hidden * spec.embedding.table.trainable
-    block = layer_elements(spec, layout).trained
+    layer = layer_elements(spec, layout)
     by_block = _shared_key_bytes(stages)
     afterwards = 4.0 * table / layout.dp if _sums_tied_table(stages) else 0.0
     reducing = 0.0
@@ -250,8 +258,9 @@ def _temporaries(stages: StageCosts) -> tuple[float, float, float]:
         # Gloo receives the others' parts of two buckets before it adds them.
         share = 4 * (layout.dp - 1) / layout.dp
         head = 0 if spec.scores or spec.tied else table
-        reducing = share * (block + max(block, head))
-        afterwards = max(afterwards, share * (table + block))
+        block = 4 * (layer.trained - layer.owned)
+        reducing = block + max(block, share * head)
+        afterwards = max(afterwards, share * table + block)
     afterwards += (by_block + reducing) * (by_block > 0)
     return by_block, reducing, afterwards
 

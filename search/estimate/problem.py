@@ -16,6 +16,7 @@ from search.estimate.batches import SampleStats
 from search.estimate.lengths import Lengths
 from search.plan.graph import RESPONSES_PER_ROW, Call, Graph, Kind
 from search.plan.model.spec import ModelSpec
+from search.plan.placement import Layout
 from search.plan.sizes import SIZES, Sizes
 from search.plan.workload import LEVELS
 
@@ -105,7 +106,7 @@ class Problem:
     node_size: NodeSize = NodeSize()
     # By call: its traced working memory over the closed forms', where a plan did not fit after all.
     memory_factors: dict[str, float] = field(default_factory=dict)
-    _costs: dict[tuple[str, int], LayerCosts] = field(default_factory=dict, init=False)
+    _costs: dict[tuple[str, int, int], LayerCosts] = field(default_factory=dict, init=False)
     _samples: dict[str, SampleStats] = field(default_factory=dict, init=False)
 
     @cached_property
@@ -220,11 +221,11 @@ class Problem:
         assert call.model
         return self.specs[call.model].base if call.base_only else self.specs[call.model]
 
-    def costs(self, call: Call, tp: int) -> LayerCosts:
+    def costs(self, call: Call, layout: Layout) -> LayerCosts:
         assert call.model
-        if (call.name, tp) not in self._costs:
-            self._costs[call.name, tp] = layer_costs(self.profile, self.spec(call), tp)
-        return self._costs[call.name, tp]
+        if (key := (call.name, layout.tp, layout.ep)) not in self._costs:
+            self._costs[key] = layer_costs(self.profile, self.spec(call), layout.tp, layout.ep)
+        return self._costs[key]
 
     def _samples_of(self, call: Call) -> SampleStats:
         rows, per_row = self.rows(call), call.samples_per_row

@@ -1,15 +1,23 @@
 """What a micro-batch costs, in time and memory, on the pipeline stages of one call."""
 
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from search.costs import constants as const
-from search.costs.collectives import TpTraffic
+from search.costs.collectives import EpTraffic, TpTraffic
 from search.costs.curve import Curve, Numbers
 from search.costs.network import Traffic
-from search.costs.shard_sizes import layer_counts, widths
+from search.costs.shard_sizes import (
+    by_layer,
+    expert_layers,
+    layer_counts,
+    routed,
+    stage_depths,
+    widths,
+)
 from search.estimate.attention import attention_seconds, windows
 from search.estimate.batches import MicroBatches, SampleStats, ladder
 from search.estimate.options import Pinned, choices
@@ -34,12 +42,15 @@ class StageCosts:
     def __init__(self, problem: Problem, call: Call, layout: Layout) -> None:
         self.problem, self.call, self.layout = problem, call, layout
         self.profile, self.spec = problem.profile, problem.spec(call)
-        self.costs = problem.costs(call, layout.tp)
+        self.costs = problem.costs(call, layout)
         self.widths = widths(self.spec, layout.tp)
         # How many each stage has.
         self.layers = layer_counts(self.spec, layout.pp)
+        # The same in mean layers, where layers differ.
+        self.depths = stage_depths(self.spec, layout.pp)
         self.traffic = Traffic(self.profile.network, layout, problem.devices_per_node)
         self.tp = TpTraffic(self.traffic, self.spec, self.profile)
+        self.ep = EpTraffic(self.traffic, self.spec, self.profile)
         self.element_bytes = self.profile.element_bytes
         # One token's hidden state, and its keys and values in one layer.
         self.token_bytes = self.spec.hidden * self.element_bytes
@@ -47,6 +58,9 @@ class StageCosts:
         # The pieces into which tp divides a layer's input.
         self.sequence_parts = layout.tp if self.profile.techniques.sequence_parallel else 1
         self._flash = self.profile.is_fused("attention")
+        # The host's time for a mean layer.
+        launches = 1 + expert_layers(self.spec) * (const.EXPERT_LAUNCHES[layout.ep > 1] - 1)
+        self.launch_seconds = launches * self.profile.rates.launch_seconds
 
     def limits(self, samples: SampleStats, pinned: Pinned) -> np.ndarray:
         """The values of micro_batch_tokens to try."""
@@ -62,29 +76,41 @@ class StageCosts:
 
     def layer(self, batches: MicroBatches, linear: Curve, *, backward: bool = False) -> Numbers:
         """One layer's seconds in one direction. `linear` is all but attention and collectives."""
-        seconds = linear(batches.tokens) + self.tp.layer(batches.tokens)
+        # An ep group shares its experts' work, so for that its mean micro-batch counts.
+        shared = batches.tokens * (1 - self._routed_share * (1 - batches.group_fill))
+        seconds = linear(shared) + self.tp.layer(batches.tokens)
+        seconds += self.ep.layer(batches.tokens, backward=backward)
         seconds += attention_seconds(
             self.spec, self.costs, batches, flash=self._flash, backward=backward
         )
-        return np.maximum(seconds, self.profile.rates.launch_seconds)
+        return np.maximum(seconds, self.launch_seconds)
 
     def forward(self, batches: MicroBatches) -> Numbers:
         return self.layer(batches, self.costs.forward)
 
     def recomputed(self, batches: MicroBatches) -> Numbers:
-        """Activation checkpointing's second forward pass, which skips the layer's last matmul."""
+        """Activation checkpointing's second forward pass, which skips a dense MLP's last matmul."""
         seconds, tokens = self.forward(batches), batches.tokens
         if self.profile.techniques.recomputes_output:
             return seconds
         skipped = self.weight_share(self.widths.mlp) * self.costs.forward(tokens)
+        skipped *= 1 - expert_layers(self.spec)
         return seconds - skipped - self.tp.all_reduce(tokens)
 
     def recomputation(self, keep_tokens: Numbers, layers: Numbers) -> Recomputation:
         return Recomputation.of(self.spec, self.layout.tp, layers, keep_tokens)
 
     def weight_share(self, width: int) -> float:
-        """The share of a layer's weights that a projection to or from `width` has."""
-        return width * self.spec.hidden / self.widths.layer_elements
+        """The share of the weights that a token uses in a layer, of a projection with `width`."""
+        return 2 * width * self.spec.hidden / self.widths.flops
+
+    @cached_property
+    def _routed_share(self) -> float:
+        """The share of the matmuls' FLOPs that are experts'."""
+        if not (experts := self.spec.experts):
+            return 0.0
+        active = 2 * routed(self.spec, 1).sum() * experts.top_k / experts.count
+        return float(active / by_layer(self.spec, "flops", 1).sum())
 
     def embed(self, tokens: Numbers) -> Numbers:
         return self.costs.embed(tokens) + self.tp.all_reduce(tokens)
@@ -94,7 +120,9 @@ class StageCosts:
         total = len(self.spec.layers) * layer + first + last + self.layout.pp * every
         if self.layout.pp == 1:
             return StageTimes(total, total)
-        slowest = np.maximum(self.layers[0] * layer + first, self.layers[-1] * layer + last)
+        slowest = np.maximum(self.depths[0] * layer + first, self.depths[-1] * layer + last)
+        if (middle := self.depths.max()) > self.depths[0]:
+            slowest = np.maximum(slowest, middle * layer)
         return StageTimes(slowest + every, total)
 
     def pipelined(self, each: StageTimes, batches: MicroBatches, trips: int = 1) -> Numbers:

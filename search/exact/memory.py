@@ -11,7 +11,15 @@ from search.costs.shard_sizes import by_layer
 from search.estimate.batches import SampleStats
 from search.estimate.problem import Problem
 from search.estimate.stages import StageCosts
-from search.exact.steps import MicroBatch, RowTokens, Step, Totals, longest_steps
+from search.exact.steps import (
+    MicroBatch,
+    RowTokens,
+    Step,
+    Totals,
+    by_pass,
+    longest_steps,
+    tokens_in,
+)
 from search.plan.graph import Call, Kind
 from search.plan.model.spec import ModelSpec
 from search.plan.placement import Placement
@@ -118,8 +126,12 @@ def heaviest(
     division = problem.minibatches(call), layout.dp, limit
     if certain:
         cost = SampleCost.of(call, stages.spec, placement)
-        minibatches = (each for step in steps for each in step.batched(samples, *division, cost))
-        lists = [own for replicas in minibatches for own in replicas]
+        batched = (step.batched(samples, *division, cost, ep=layout.ep) for step in steps)
+        replicas = [own for each in chain(*batched) for own in each]
+        lists = [list(filter(None, own)) for own in replicas if any(own)]
+        if layout.ep > 1:  # A rank keeps rows for the longest micro-batch of each of its passes.
+            groups = by_pass(replicas, layout.ep)
+            lists += [[max(each, key=tokens_in) for each in passes] for passes in groups]
     else:
         lists = list(_possible(samples, steps[0], *division))
     found = [_extremes(stages, lists)]

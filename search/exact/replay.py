@@ -9,7 +9,7 @@ from search.estimate.batches import MicroBatches, SampleStats
 from search.estimate.passes import PassCosts, inference_pass, training_passes, update_seconds
 from search.estimate.problem import Problem
 from search.estimate.stages import StageCosts
-from search.exact.steps import MicroBatch, Totals, typical_steps
+from search.exact.steps import MicroBatch, Totals, by_pass, tokens_in, typical_steps
 from search.plan.graph import Kind
 from search.plan.model.spec import ModelSpec
 from search.plan.placement import Layout, Placement
@@ -21,18 +21,21 @@ _REPLICAS_REPLAYED = 4
 
 
 def call_seconds(stages: StageCosts, placement: Placement) -> float:
-    """An infer or train call, as the mean over some steps. A minibatch waits for all replicas."""
+    """An infer or train call, as the mean over some steps. A minibatch waits for all replicas.
+
+    The replicas of an ep group count as one, whose passes take as long as their longest.
+    """
     problem, call, layout = stages.problem, stages.call, stages.layout
     samples, steps = problem.samples(call), typical_steps(problem, call)
     division = problem.minibatches(call), layout.dp, placement.micro_batch_tokens
     cost = SampleCost.of(call, stages.spec, placement)
     minibatches = [
-        replicas
+        by_pass(replicas, layout.ep)
         for step in steps
-        for replicas in step.batched(samples, *division, cost, _REPLICAS_REPLAYED)
+        for replicas in step.batched(samples, *division, cost, _REPLICAS_REPLAYED, layout.ep)
         if replicas
     ]
-    flat = [batch for replicas in minibatches for own in replicas for batch in own]
+    flat = [together for replicas in minibatches for own in replicas for together in own]
     batches = stages.fed(unfed := _as_arrays(samples, flat))
     if trains := call.kind is Kind.TRAIN:
         layers = stages.layers[:, None]
@@ -110,15 +113,16 @@ def reallocation_seconds(problem: Problem, spec: ModelSpec, home: Layout, copy: 
 
 
 def _by_stage(stages: StageCosts, costs: PassCosts) -> list[list[float]]:
-    seconds = stages.layers[:, None] * costs.block + costs.every
+    seconds = stages.depths[:, None] * costs.block + costs.every
     seconds[0] += costs.first
     seconds[-1] += costs.last
     return seconds.T.tolist()
 
 
-def _as_arrays(samples: SampleStats, batches: list[MicroBatch]) -> MicroBatches:
-    """Each micro-batch as an alternative of its own, so that one pass over a curve prices all."""
-    totals = Totals(*np.array([Totals.of(batch) for batch in batches], float).T)
+def _as_arrays(samples: SampleStats, passes: list[tuple[MicroBatch, ...]]) -> MicroBatches:
+    """Each pass's longest micro-batch as an alternative, so that one look at a curve prices all."""
+    totals = Totals(*np.array([Totals.of(max(each, key=tokens_in)) for each in passes], float).T)
+    means = np.array([sum(map(tokens_in, each)) / len(each) for each in passes])
     return MicroBatches(
         of=samples,
         rows=totals.rows,
@@ -126,4 +130,5 @@ def _as_arrays(samples: SampleStats, batches: list[MicroBatch]) -> MicroBatches:
         tokens=totals.tokens,
         response_tokens=totals.response_tokens,
         length=totals.pairs / totals.tokens,
+        group_fill=means / totals.tokens,
     )

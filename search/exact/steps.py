@@ -1,6 +1,6 @@
 """A call's micro-batches, as `search.plan.batching` makes them from a run's lengths."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from search.estimate.lengths import Lengths
 from search.estimate.problem import Problem
 from search.plan import batching
 from search.plan.graph import Call, Kind
+from search.plan.lockstep import in_lockstep
 from search.plan.sample_cost import SampleCost
 
 # Time is the mean over this many steps, or over the fewer that have this many samples.
@@ -48,7 +49,7 @@ class Totals(NamedTuple):
         return Totals(
             rows=len(batch),
             samples=len(answers),
-            tokens=sum(row.prompt for row in batch) + sum(answers),
+            tokens=tokens_in(batch),
             response_tokens=sum(answers),
             longest_answer=max(answers, default=0),
             gathered=sum(prompt * len(own) for prompt, own in batch if len(own) > 1),
@@ -74,9 +75,12 @@ class Step(NamedTuple):
         limit: int,
         cost: SampleCost | None = None,
         fullest: int | None = None,
+        ep: int = 1,
     ) -> Iterator[list[list[MicroBatch]]]:
         """For each minibatch, the micro-batches of each dp replica, or of the `fullest` few
         by cost and by tokens.
+
+        With ep, it gives whole groups, whose replicas are in lockstep. An idle pass has no rows.
         """
         per_row, whole = samples.per_row, samples.together > 1
         places = batching.divide(
@@ -94,21 +98,36 @@ class Step(NamedTuple):
             ]
         )
 
-        def micro_batches(own: np.ndarray) -> Iterator[MicroBatch]:
+        def alone(place: int) -> list[list[batching.Unit]]:
+            own = np.flatnonzero(places == place)
             lists = own.tolist(), prompts[own].tolist(), self.responses[own].tolist()
             units = batching.make_units(*lists, per_row, whole_rows=whole)
-            for batch in batching.micro_batches(units, limit):
-                rows = groupby(batch, lambda unit: (unit.row, unit.prompt_tokens))
-                yield tuple(
-                    RowTokens(prompt, tuple(answers[n] for unit in members for n in unit.samples))
-                    for (_, prompt), members in rows
-                )
+            return batching.micro_batches(units, limit) if units else []
+
+        def rows_of(batch: Sequence[batching.Unit]) -> MicroBatch:
+            return tuple(
+                RowTokens(prompt, tuple(answers[n] for unit in members for n in unit.samples))
+                for (_, prompt), members in groupby(batch, lambda u: (u.row, u.prompt_tokens))
+            )
 
         for minibatch in range(minibatches):
-            ranks = np.argsort(-loads[:, minibatch::minibatches], kind="stable")
-            ranked = dict.fromkeys(ranks[:, :fullest].ravel().tolist())
-            shares = (np.flatnonzero(places == n * minibatches + minibatch) for n in ranked)
-            yield [list(micro_batches(own)) for own in shares if len(own)]
+            by_group = loads[:, minibatch::minibatches].reshape(len(loads), -1, ep).max(axis=2)
+            ranked = np.argsort(-by_group, kind="stable")[:, :fullest].ravel().tolist()
+            groups = (
+                [alone((group * ep + n) * minibatches + minibatch) for n in range(ep)]
+                for group in dict.fromkeys(ranked)
+            )
+            replicas = (own for group in groups if any(group) for own in in_lockstep(group))
+            yield [[rows_of(each.units) for each in own] for own in replicas]
+
+
+def by_pass(replicas: list[list[MicroBatch]], ep: int) -> list[list[tuple[MicroBatch, ...]]]:
+    """For each ep group among `Step.batched`'s replicas, the micro-batches of each pass."""
+    return [list(zip(*replicas[n : n + ep], strict=True)) for n in range(0, len(replicas), ep)]
+
+
+def tokens_in(batch: MicroBatch) -> int:
+    return sum(prompt + sum(answers) for prompt, answers in batch)
 
 
 def typical_steps(problem: Problem, call: Call) -> list[Step]:

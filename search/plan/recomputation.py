@@ -6,7 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from search.plan.model.experts import Experts
 from search.plan.model.spec import ModelSpec
+from search.plan.model.sublayers import Sublayer
+from search.plan.sizes import expert_rows
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -52,6 +55,16 @@ class Recomputation:
 def _ratio(spec: ModelSpec, tp: int, parts: int) -> int:
     """Roughly, a sublayer keeps its norm's input and output, and the far side of each matrix."""
     return max(
-        2 * len(layer) - parts * sum(each.elements(tp) for each in layer) // -(spec.hidden**2)
+        2 * len(layer) - parts * sum(_far_sides(each, tp) for each in layer) // -(spec.hidden**2)
         for layer in spec.distinct_layers
+    )
+
+
+def _far_sides(sublayer: Sublayer, tp: int) -> int:
+    """The elements that a token has there, times the hidden size. Experts keep their output too."""
+    if not isinstance(sublayer, Experts):
+        return sublayer.elements(tp)
+    hidden, own = sublayer.hidden, len(sublayer.own_experts(tp))
+    return expert_rows(hidden, sublayer.top_k, sublayer.count, own, 1) * (
+        3 * sublayer.width + hidden
     )

@@ -19,8 +19,9 @@ def on_h100(keys="", model="llama-3.2-1b"):
     return problem_of(f"cluster=h100 models.actor.path={model} {lengths} {keys}")
 
 
-def at(first_device=0, dp=1, tp=1, pp=1, **settings):
-    return Placement(layout=Layout(first_device=first_device, dp=dp, tp=tp, pp=pp), **settings)
+def at(first_device=0, dp=1, tp=1, pp=1, ep=1, **settings):
+    layout = Layout(first_device=first_device, dp=dp, tp=tp, pp=pp, ep=ep)
+    return Placement(layout=layout, **settings)
 
 
 def predict(problem, rest=None, **calls):
