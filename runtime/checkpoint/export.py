@@ -167,9 +167,10 @@ class Export:
 
     @cached_property
     def _source_files(self) -> Pretrained | None:
-        """None where they decide nothing: the model has one form, or no weights of its own."""
+        """None where they decide nothing: with one form and no LoRA, or with no weights there."""
         has_forms = any(piece.param.stored_as.forms for piece in shard(self.spec))
-        return Pretrained(self.origin) if has_forms and has_weights(self.origin) else None
+        needed = has_forms or self.spec.has_lora
+        return Pretrained(self.origin) if needed and has_weights(self.origin) else None
 
     def _bytes(self, piece: Slice) -> int:
         return int(piece.size * getattr(torch, self.dtype).itemsize)

@@ -83,9 +83,8 @@ class Finished:
             checkpoints / f"step-{step}" if step else published(checkpoints)[0]
         )
         tensors = {}
-        for piece in shard(
-            RunContext.open(self.folder, Config.load(self.folder.config)).specs[model]
-        ):
+        spec = RunContext.open(self.folder, Config.load(self.folder.config)).specs[model]
+        for piece in (piece for piece in shard(spec) if piece.param.trainable):
             tensor = source.source(model, kind).read(piece, 0, piece.size).view(piece.shape).clone()
             tensors[piece.name] = tensor.t() if piece.transposed else tensor
         return tensors

@@ -44,6 +44,7 @@ def test_with_nothing_given_the_tiny_model_learns_letters(tmp_path, algorithm, r
 
 def test_paths_hold_from_any_folder_and_names_stay_names(space, monkeypatch):
     monkeypatch.chdir(space.folder)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     keys = {"models__actor__path": "model", "models__reward__path": "owner/name", "plan": "p.yaml"}
     config = space.config(data__path="a.csv", reward__fn=["r.py:f", "regex:a:b"], **keys)
     config = with_defaults(config)

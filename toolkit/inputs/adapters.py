@@ -108,7 +108,10 @@ def _is_adapter(key: str, path: str) -> bool:
     if is_shape_name(path):
         return False
     on_hub = is_hub_name(path)
-    folder = fetch(key, path, Need.CONFIG) if on_hub else Path(path).expanduser()
+    try:
+        folder = fetch(key, path, Need.CONFIG) if on_hub else Path(path).expanduser()
+    except InputError:  # The check of the models tells of it, in its turn.
+        return False
     whole = (folder / "config.json").exists() and (on_hub or has_weights(folder))
     return (folder / ADAPTER_CONFIG).exists() and not whole
 
@@ -148,7 +151,7 @@ def _with_peft_keys(role: str, model: Model, named_by: str) -> Model:
         own = getattr(model, name)
         if own and with_lora(base, role, lora_of(replace(found, **{name: own}))) != spec:
             raise InputError(
-                f"{prefix}.{name}={own}, and the adapter {given} has {getattr(found, name)}. "
+                f"{prefix}.{name}={own}, and {given} has {getattr(found, name)}. "
                 "Leave the key out. For a new adapter, start from the merged model."
             )
     return found

@@ -15,15 +15,14 @@ from search.plan.model.spec import ModelSpec
 
 # These describe the file, or how its values were once drawn.
 _HARMLESS = {
-    *("auto_mapping", "inference_mode", "peft_version", "runtime_config", "task_type"),
+    *("auto_mapping", "peft_type", "peft_version", "runtime_config", "task_type"),
     *("ensure_weight_tying", "fan_in_fan_out", "layers_pattern", "megatron_core"),
     *("astra_config", "corda_config", "eva_config", "loftq_config", "lora_ga_config"),
-    "qalora_group_size",
+    *("inference_mode", "qalora_group_size"),
 }
 # Any option that is not listed must be off, so that one of a later PEFT is refused too. The other
 # ways to initialize, such as PiSSA, change the base.
 _SUPPORTED: dict[str, tuple[object, ...]] = {
-    "peft_type": ("LORA",),
     "bias": ("none",),
     "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),
 }
@@ -49,10 +48,12 @@ class PeftConfig:
     @staticmethod
     def read(folder: Path) -> "PeftConfig":
         values = read_json(path := folder / ADAPTER_CONFIG)
+        if values.get("peft_type") != "LORA":
+            raise _unsupported(path, "peft_type", values.get("peft_type"))
         known = {
             each.name: values.pop(each.name) for each in fields(PeftConfig) if each.name in values
         }
-        for name in sorted(values.keys() - _HARMLESS, key=lambda name: name != "peft_type"):
+        for name in sorted(values.keys() - _HARMLESS):
             if values[name] and values[name] not in _SUPPORTED.get(name, ()):
                 raise _unsupported(path, name, values[name])
         config: PeftConfig = convert(known, PeftConfig, file=path)
@@ -92,6 +93,6 @@ def _as_list(value: Any) -> list[Any]:
 
 def _unsupported(path: Path, name: str, value: object) -> InputError:
     return InputError(
-        f"{path}: {name}={value} is not supported, only plain LoRA. Merge the adapter into its "
+        f"{path}: {name}={value} is not supported, only a plain LoRA adapter. Merge it into its "
         "base with PEFT's merge_and_unload, and name the merged model."
     )

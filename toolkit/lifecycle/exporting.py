@@ -127,9 +127,8 @@ def _exports(
     inputs, graph = replace(run.load_inputs(), models=origins), build_graph(config)
     for model in moved:  # An adapter names its base.
         path = moved[model] if is_hub_name(moved[model]) else origins[model]
-        config = replace(
-            config, models=config.models | {model: replace(config.models[model], path=path)}
-        )
+        now = {model: replace(config.models[model], path=path)}
+        config = replace(config, models=config.models | now)
     if config.data.chat_template and not Path(inputs.data, TEMPLATE).exists():
         # The cache, which has the template as the run used it, may be deleted at any time.
         copies = (str(path) for path in run.export.glob(f"[!.]*/{TEMPLATE}"))

@@ -129,7 +129,7 @@ def _check_fits(checked: Checked, origin: Origin) -> None:
                 f"{key}: {checked.inputs.models[model]} is another model than {given} began with, "
                 f"{theirs[model].path or theirs['actor'].path or 'tiny'}. Name that one."
             )
-        if model in checked.specs:
+        if model in checked.specs and key in manifest.sources:
             _check_same_lora(checked, origin, model, f"models.{model}.lora_path" in other)
 
 

@@ -51,9 +51,8 @@ class DiskUse:
     def describe(self) -> str:
         best = ", the best" * self.keeps_best
         export = f", and {_spell(self.export_bytes)} for the export" * bool(self.export_bytes)
-        export += ", twice while a later one replaces it" * (
-            self.export_bytes > self.checkpoint_bytes
-        )
+        if self.export_bytes > self.checkpoint_bytes:
+            export += ", twice while a later one replaces it"
         return (
             f"The disk needs at most {_spell(self.total_bytes)}: {_spell(self.checkpoint_bytes)} "
             f"for each checkpoint ({self.keep} kept{best} and one being written){export}."
