@@ -8,11 +8,12 @@ from torch import Tensor
 from profiler.dummy_model import DummyModel
 from profiler.grid import SHORT_CONTEXT, Grid
 from profiler.meter import Experiment, Meter, curve
-from search.costs.collectives import TpTraffic
+from search.costs.collectives import LayerTraffic
+from search.costs.curve import Curve
 
 
 def measure_decoding(
-    model: DummyModel, grid: Grid, meter: Meter, traffic: TpTraffic
+    model: DummyModel, grid: Grid, meter: Meter, traffic: LayerTraffic
 ) -> dict[str, Any]:
     """Fields of `LayerCosts`. The model has `grid.decode_layers`."""
     count, extra_tokens = grid.decode_layers * grid.replays, grid.long_context - SHORT_CONTEXT
@@ -20,12 +21,21 @@ def measure_decoding(
     short, long = meter.seconds(contexts, trials=5)["attend"].values()
     del contexts
     cached = max(0, long - short) / (count * grid.cached_sequences * extra_tokens)
+    return {**measure_steps(model, grid, meter, traffic, cached), "cached_token_seconds": cached}
+
+
+def measure_steps(
+    model: DummyModel, grid: Grid, meter: Meter, traffic: LayerTraffic, cached_seconds: float
+) -> dict[str, Curve]:
+    """The curves by sequences, without what each token in their caches costs."""
+
+    def priced_apart(n: int) -> float:
+        return n * SHORT_CONTEXT * cached_seconds + traffic.tp.layer(n) + traffic.ep.decode(n)
+
     laps = meter.seconds({n: _step(model, grid, n) for n in grid.sequences})
-    decode = curve(laps["layers"], count, lambda n: n * SHORT_CONTEXT * cached + traffic.layer(n))
     return {
         "prepare_decode": curve(laps["prepare"], grid.replays),
-        "decode": decode,
-        "cached_token_seconds": cached,
+        "decode": curve(laps["layers"], grid.decode_layers * grid.replays, priced_apart),
     }
 
 

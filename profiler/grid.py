@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from search.costs.collectives import TpTraffic
 from search.costs.profile import Profile
 from search.costs.roofline import roofline
-from search.costs.shard_sizes import widths
+from search.costs.shard_sizes import layer_elements, widths
 from search.plan.model.spec import ModelSpec
+from search.plan.placement import Layout
 from search.plan.sizes import SIZES
 
 # Timed runs of each experiment, after a warm-up. A short experiment is repeated within a trial.
@@ -59,7 +60,7 @@ def grid_for(profile: Profile, spec: ModelSpec, traffic: TpTraffic) -> Grid:
     """`profile` is a datasheet, by which the time of each run is guessed."""
     sizes, own = SIZES[profile.device], widths(spec, traffic.tp)
     costs, saturating = roofline(profile, spec, traffic.tp), _SATURATING_TOKENS[profile.device]
-    layer_bytes = own.layer_elements * profile.element_bytes
+    layer_bytes = layer_elements(spec, Layout(tp=traffic.tp)).total * profile.element_bytes
     layers = int(max(1, min(_CACHE_BYTES // layer_bytes + 1, _MAX_LAYERS, len(spec.layers) // 2)))
     max_tokens, max_num_seqs = _MAX_TOKENS[profile.device], sizes.max_num_seqs
     decode_layers, replays, cached_sequences, long_context = layers, 1, 16, 544

@@ -10,12 +10,12 @@ from profiler.grid import SEQUENCE_TOKENS, Grid
 from profiler.meter import Experiment, Meter, curve
 from runtime.model.stage import Stage
 from runtime.training.gradients import Gradients
-from search.costs.collectives import TpTraffic
+from search.costs.collectives import LayerTraffic
 from search.costs.curve import Curve
 
 
 def measure_layers(
-    model: DummyModel, grid: Grid, meter: Meter, traffic: TpTraffic
+    model: DummyModel, grid: Grid, meter: Meter, traffic: LayerTraffic
 ) -> dict[str, Any]:
     """Fields of `LayerCosts`. The model has `grid.layers`."""
     tokens = {length: max(length, grid.attention_tokens) for length in grid.lengths}
@@ -29,24 +29,34 @@ def measure_layers(
         return curve(seconds, minus=lambda n: launch / tokens[n])
 
     attention, attention_backward = per_token("forward"), per_token("backward")
-    laps = meter.seconds({n: _passes(model, n) for n in grid.tokens})
-
-    def layer(lap: str, attention: Curve) -> Curve:
-        def priced_apart(n: int) -> float:
-            return n * attention(min(n, SEQUENCE_TOKENS)) + traffic.layer(n)
-
-        return curve(laps[lap], grid.layers, priced_apart)
-
     return {
         "attention": attention,
         "attention_backward": attention_backward,
         "attention_call_seconds": (empty["forward"] + empty["backward"]) / 2,
-        "prepare": curve(laps["prepare"]),
-        "forward": layer("forward", attention),
-        "forward_kept": layer("forward_kept", attention),
-        "backward": layer("backward", attention_backward),
+        **measure_passes(model, grid, meter, traffic, attention, attention_backward),
         **_setup_and_update(model, meter),
         **_activation_bytes(model, grid.tokens[-1], meter),
+    }
+
+
+def measure_passes(
+    model: DummyModel, grid: Grid, meter: Meter, traffic: LayerTraffic, *attentions: Curve
+) -> dict[str, Curve]:
+    """The curves by tokens. `attentions` are the forward and the backward one, to subtract."""
+    laps = meter.seconds({n: _passes(model, n) for n in grid.tokens})
+
+    def layer(lap: str, *, backward: bool = False) -> Curve:
+        def priced_apart(n: int) -> float:
+            attention = n * attentions[backward](min(n, SEQUENCE_TOKENS))
+            return attention + traffic.tp.layer(n) + traffic.ep.layer(n, backward=backward)
+
+        return curve(laps[lap], grid.layers, priced_apart)
+
+    return {
+        "prepare": curve(laps["prepare"]),
+        "forward": layer("forward"),
+        "forward_kept": layer("forward_kept"),
+        "backward": layer("backward", backward=True),
     }
 
 

@@ -49,7 +49,8 @@ class MetaNetwork(Network):
 def as_on(kind: str, kernels: Mapping[str, str]) -> Iterator[None]:
     """Makes meta tensors allocate as those of a `cpu` or `cuda` rank do, and sends nothing."""
     done = SimpleNamespace(wait=lambda: None)
-    collectives = ("all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor")
+    collectives = ["all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor"]
+    collectives += ["all_to_all_single"]
     dist = SimpleNamespace(**dict.fromkeys(collectives, lambda *_, **__: done))
     # megatron-core sums in place, and takes seconds to import.
     mappings = SimpleNamespace(reduce_from_tensor_model_parallel_region=lambda x, _: x)

@@ -1,8 +1,10 @@
 """What a profiling job is asked to measure."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from conf.convert import convert
 from conf.files import read_document, write_document
@@ -12,8 +14,12 @@ from search.costs.collectives import TpTraffic
 from search.costs.datasheet import nearest_datasheet
 from search.costs.network import Traffic
 from search.costs.profile import Profile, layer_kinds
-from search.plan.model.spec import ModelSpec, uniform_spec
+from search.plan.model.ends import Embedding, Head
+from search.plan.model.experts import Experts
+from search.plan.model.spec import Layer, ModelSpec, uniform_spec
+from search.plan.model.sublayers import Attention, SwiGLU
 from search.plan.placement import Layout
+from search.space import expert_splits
 
 _START_MINUTES, _SLACK = 10, 6
 # What an older release wrote about a model, besides the arguments of `uniform_spec`.
@@ -41,9 +47,10 @@ class ProfileRequest:
     def seconds(self) -> float:
         """What timing the layers should take."""
         profile = nearest_datasheet(self.config, self.config.cluster.hardware)
+        again = [(kind, each.tp) for kind in self.kinds.values() for each in self.ep_layouts(kind)]
         return sum(
             grid_for(profile, spec, self.traffic(profile, spec, tp)).seconds
-            for spec, tp in self.work
+            for spec, tp in self.work + again
         )
 
     @property
@@ -57,11 +64,20 @@ class ProfileRequest:
 
     def tp_degrees(self, spec: ModelSpec) -> list[int]:
         """The degrees that are measured. Others are scaled from the nearest of these."""
+        degrees = {1, 2, 4, 8, self._ranks}
+        return sorted(tp for tp in degrees if self._ranks % tp == 0 and tp <= spec.max_tp)
+
+    def ep_layouts(self, spec: ModelSpec) -> list[Layout]:
+        """Where experts are measured with their all-to-all: at each tp, a node's largest ep."""
+        nodes = (Layout(dp=self._ranks // tp, tp=tp) for tp in self.tp_degrees(spec))
+        largest = (expert_splits(node, spec)[-1] for node in nodes)
+        return [replace(each, dp=each.ep) for each in largest if each.ep > 1]
+
+    @property
+    def _ranks(self) -> int:
+        """Those that share a layer. With one device a node, they can only span nodes."""
         cluster = self.config.cluster
-        # With one device a node, tp can only span nodes.
-        ranks = cluster.devices_per_node if cluster.devices_per_node > 1 else cluster.devices
-        degrees = {1, 2, 4, 8, ranks}
-        return sorted(tp for tp in degrees if ranks % tp == 0 and tp <= spec.max_tp)
+        return cluster.devices_per_node if cluster.devices_per_node > 1 else cluster.devices
 
     def save(self, path: Path) -> None:
         specs = [asdict(spec) for spec in self.specs]
@@ -72,10 +88,21 @@ class ProfileRequest:
     def load(path: Path) -> "ProfileRequest":
         document = read_document(path)
         specs = [
-            convert(each, ModelSpec, file=path)
+            _read_spec(each, path)
             if "embedding" in each
             else uniform_spec(**{name: each[name] for name in each.keys() - _UNUSED})
             for each in document["shapes"]
         ]
         config = convert(document["config"], Config)
         return ProfileRequest(config=config, specs=specs, target=Path(document["target"]))
+
+
+def _read_spec(document: dict[str, Any], path: Path) -> ModelSpec:
+    """Part by part, as msgspec cannot tell the kinds of MLP apart."""
+    read = partial(convert, file=path)
+    layers = tuple(
+        Layer(read(attention, Attention), read(mlp, Experts if "top_k" in mlp else SwiGLU))
+        for attention, mlp in document["layers"]
+    )
+    embedding, head = read(document["embedding"], Embedding), read(document["head"], Head)
+    return ModelSpec(**document | {"embedding": embedding, "layers": layers, "head": head})

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from functools import lru_cache
+from typing import NamedTuple
 
 from search.costs import constants as const
 from search.costs.curve import Numbers
@@ -67,6 +68,13 @@ class EpTraffic:
         links = self._links
         size = links.layout.ep * sequences * self._token_bytes
         return self._share * (links.ep("all_gather", size) + links.ep("reduce_scatter", size))
+
+
+class LayerTraffic(NamedTuple):
+    """All that the profiler subtracts from its timings of a layer."""
+
+    tp: TpTraffic
+    ep: EpTraffic
 
 
 @lru_cache(maxsize=64)

@@ -65,12 +65,11 @@ class ExpertLoad:
     def max_rows(self) -> float:
         """For each own token: the rows that memory must have room for."""
         sizes = self.experts.top_k, self.experts.count, self.own, self.ep
-        rows = self.rows(_MANY_TOKENS) if self.even else expert_rows(_MANY_TOKENS, *sizes)
-        return float(rows / _MANY_TOKENS)
+        return expert_rows(_MANY_TOKENS, *sizes) / _MANY_TOKENS
 
     @property
     def max_received(self) -> float:
-        return self.received if self.even else min(self.ep, self.max_rows) * (self.ep > 1)
+        return min(self.ep, self.max_rows) * (self.ep > 1)
 
     @property
     def is_counted(self) -> bool:

@@ -1,7 +1,7 @@
 """A layer's costs: from a profile's measurements, or by a roofline model of FLOPs and bytes."""
 
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import fields, replace
 from math import hypot, log
 from typing import Any, NamedTuple
 
@@ -51,8 +51,11 @@ def _of_kind(profile: Profile, key: str, kind: ModelSpec, tp: int, ep: int) -> L
     if nearest.tp == tp and not kind.experts:
         return nearest
     old = roofline(profile, kind, nearest.tp, nearest.ep, even=True)
-    costs = nearest, old, roofline(profile, kind, tp, ep)
-    return _combine(lambda _, measured, old, new: measured * new / old, *costs, tp=tp, ep=ep)
+    costs = nearest, old, (derived := roofline(profile, kind, tp, ep))
+    scaled = _combine(lambda _, measured, old, new: measured * new / old, *costs, tp=tp, ep=ep)
+    # Experts need room for the worst routing, which no measurement has met.
+    bounds = ("kept_bytes", "forward_bytes", "backward_bytes") if kind.experts else ()
+    return replace(scaled, **{name: getattr(derived, name) for name in bounds})
 
 
 def _combine(function: Callable[..., Any], *costs: LayerCosts, **degrees: int) -> LayerCosts:

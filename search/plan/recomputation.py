@@ -65,6 +65,5 @@ def _far_sides(sublayer: Sublayer, tp: int) -> int:
     if not isinstance(sublayer, Experts):
         return sublayer.elements(tp)
     hidden, own = sublayer.hidden, len(sublayer.own_experts(tp))
-    return expert_rows(hidden, sublayer.top_k, sublayer.count, own, 1) * (
-        3 * sublayer.width + hidden
-    )
+    rows = expert_rows(hidden, sublayer.top_k, sublayer.count, own, ep=1)
+    return rows * (3 * sublayer.width + hidden)
