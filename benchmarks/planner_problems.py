@@ -59,9 +59,9 @@ def optimum(problem: Problem) -> Estimate | None:
     ):
         if floor >= limit():
             break
-        for offload in _offloads(estimator):
+        for placed in _places(estimator, candidate):
             # A prefetch takes memory, so it never lets a call run with a faster option.
-            plain = estimator.estimate(candidate._replace(offload=offload))
+            plain = estimator.estimate(placed)
             if not plain.fits or bound(candidate, plain.picks) >= limit():
                 continue
             estimates = [
@@ -69,8 +69,8 @@ def optimum(problem: Problem) -> Estimate | None:
             ]
             fastest = min((e for e in estimates if e.fits), key=lambda each: each.step_seconds)
             best = fastest if fastest.step_seconds < limit() else best
-            if not any(offload) and all(e.fits and not any(e.picks.values()) for e in estimates):
-                break  # Memory is to spare, so offload could only cost time.
+            if placed == candidate and all(e.fits and not any(e.picks.values()) for e in estimates):
+                break  # Memory is to spare, so the host could only cost time.
     return best
 
 
@@ -82,10 +82,14 @@ def _orders(graph: Graph) -> list[tuple[str, ...]]:
     ]
 
 
-def _offloads(estimator: Estimator) -> list[tuple[bool, ...]]:
-    homes = estimator.home.values()
-    calls = range(len(estimator.models))
-    return list(product(*([False, True] if call in homes else [False] for call in calls)))
+def _places(estimator: Estimator, candidate: Candidate) -> list[Candidate]:
+    """Every choice of what is offloaded, and of which optimizers are on the host."""
+    found = [candidate]
+    for home in estimator.home.values():
+        hosted = [each.with_host_optimizer(home, True) for each in found]
+        found += [each.with_call(home, offload=True) for each in found]
+        found += hosted if home in estimator.may_stream else []
+    return found
 
 
 def _prefetches(estimator: Estimator, candidate: Candidate) -> Iterator[Candidate]:

@@ -1,5 +1,6 @@
 """Measures how fast a device copies and maps memory."""
 
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -15,12 +16,16 @@ def measure_copies(profile: Profile, device: Device, meter: Meter) -> Profile:
     count = _COPIED_ELEMENTS[device.place.type]
     source = device.empty(count).zero_()
     on_host = device.offload_room(source).zero_()
+    staging = device.staging(1, count)
 
     def copy() -> Iterator[str]:
         device.empty(count).copy_(source)
         yield "memory"
         device.empty(count).copy_(on_host, non_blocking=True)
         yield "host"
+        deque(staging.chunks(slice(0, count)), maxlen=0)
+        staging.finish()
+        yield "streaming"
 
     def map_arena() -> Iterator[str]:
         device.release(device.empty_in("cache", count))
@@ -28,6 +33,7 @@ def measure_copies(profile: Profile, device: Device, meter: Meter) -> Profile:
 
     laps, size, overheads = meter.lap_seconds(copy, trials=5), source.nbytes, profile.overheads
     rates = replace(profile.rates, memory=2 * size / laps["memory"], host=size / laps["host"])
+    rates = replace(rates, streaming=staging.content.nbytes / laps["streaming"])
     if device.captures:
         # Torch's allocator must map the memory again too, which is taken to cost as much.
         seconds = 2 * meter.lap_seconds(map_arena)["mapping"]

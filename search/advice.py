@@ -67,7 +67,7 @@ def is_hopeless(problem: Problem) -> bool:
     """Whether the least that any plan holds outweighs all the devices, or the hosts, or both.
 
     The devices need the trained models' weights, and one's gradients. The optimizers' state may
-    wait on the hosts, but only beside the processes and a checkpoint's snapshot.
+    live on the hosts, beside the processes. If it does not, a checkpoint's snapshot is there.
     """
     size, cuda = problem.profile.element_bytes, problem.profile.device == "cuda"
     specs = [problem.specs[model] for model in problem.graph.trained]
@@ -76,8 +76,8 @@ def is_hopeless(problem: Problem) -> bool:
     spare = problem.devices * problem.memory_bytes - on_devices
     state = (8 if size == 4 else 12) * sum(trained)
     on_hosts = problem.devices * problem.profile.overheads.process_gb * GB
-    on_hosts += 12 * sum(trained) * takes_snapshots(problem.config)
-    on_hosts += max(0, state - spare) if cuda else on_devices + state
+    snapshot = 12 * sum(trained) * takes_snapshots(problem.config)
+    on_hosts += max(snapshot, state - spare) if cuda else on_devices + max(snapshot, state)
     return spare < 0 or on_hosts > problem.config.cluster.nodes * problem.host_limit.gb * GB
 
 

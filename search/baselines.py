@@ -1,7 +1,7 @@
 """The plans that people write by hand, each with its best micro-batches and offload."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
-from functools import cache
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import cache, reduce
 from itertools import combinations, groupby, permutations
 from math import inf
 
@@ -20,18 +20,38 @@ def sort_key(estimate: Estimate) -> tuple[float, float]:
 def best_offload(
     estimator: Estimator, candidate: Candidate, free: Collection[int] | None = None
 ) -> Estimate:
+    """Tries offload on the `free` calls, and then host optimizers, where memory is short."""
+    best = _offloading(estimator, candidate, free)
+    calls = [call for call in estimator.may_stream if call not in candidate.host_optimizer]
+    if best.fits:
+        # One may also take the place of an offload that was tried here.
+        moving = [n for n in calls if best.candidate.offload[n] and not candidate.offload[n]]
+        calls = sorted({*moving, *_sharing_cramped_devices(estimator, best, calls)})
+    for chosen in _subsets(calls):
+        hosted = reduce(lambda each, call: each.with_host_optimizer(call, True), chosen, candidate)
+        best = min(best, _offloading(estimator, hosted, free), key=sort_key)
+    return best
+
+
+def _offloading(
+    estimator: Estimator, candidate: Candidate, free: Collection[int] | None = None
+) -> Estimate:
     """Tries offload on the `free` calls, where the plan does not fit or run at its best without."""
     plain = estimator.estimate(candidate)
     homes = [home for home in estimator.offloadable(candidate) if free is None or home in free]
-    if plain.fits:  # Only room on the devices of a call that is slowed can gain anything.
-        cramped = _cramped_devices(estimator, plain)
-        homes = [home for home in homes if not cramped.isdisjoint(candidate.layouts[home].devices)]
+    homes = [home for home in homes if home not in candidate.host_optimizer]
     estimates = [plain]
-    for count in range(1, len(homes) + 1):
-        for chosen in combinations(homes, count):
-            offload = tuple(given or n in chosen for n, given in enumerate(candidate.offload))
-            estimates.append(estimator.estimate(candidate._replace(offload=offload)))
+    for chosen in _subsets(
+        _sharing_cramped_devices(estimator, plain, homes) if plain.fits else homes
+    ):
+        offload = tuple(given or n in chosen for n, given in enumerate(candidate.offload))
+        estimates.append(estimator.estimate(candidate._replace(offload=offload)))
     return min(estimates, key=sort_key)
+
+
+def _subsets(calls: Sequence[int]) -> Iterator[tuple[int, ...]]:
+    """All but the empty one, the smallest first."""
+    return (each for count in range(len(calls)) for each in combinations(calls, count + 1))
 
 
 def best_ep(
@@ -59,14 +79,16 @@ def best_ep(
     return best
 
 
-def _cramped_devices(estimator: Estimator, estimate: Estimate) -> set[int]:
-    """Those of the calls that would be faster with more memory."""
+def _sharing_cramped_devices(
+    estimator: Estimator, estimate: Estimate, calls: Iterable[int]
+) -> list[int]:
+    """Those on a device of a call that would be faster with more memory. Only room there gains."""
     devices: set[int] = set()
     for name, layout in zip(estimator.graph.placed, estimate.candidate.layouts, strict=True):
         seconds = estimator.prices.call(name, layout).options.seconds
         if seconds[estimate.picks[name]] > seconds[0]:
             devices.update(layout.devices)
-    return devices
+    return [n for n in calls if not devices.isdisjoint(estimate.candidate.layouts[n].devices)]
 
 
 def colocated(estimator: Estimator, layout: Layout) -> Estimate:
@@ -86,9 +108,19 @@ def heuristic(estimator: Estimator) -> Estimate:
     layouts = layouts_of(problem, problem.devices, *problem.specs.values())
     within = [each for each in layouts if each.tp <= problem.devices_per_node]
     tp = max(each.tp for each in within)
+    widest = (each for each in within if each.tp == tp)
+    by_pp = [list(splits) for _, splits in groupby(widest, lambda each: each.pp)]
+
+    def best(splits: list[Layout]) -> Estimate:
+        return min((colocated(estimator, layout) for layout in splits), key=sort_key)
+
+    # By hand, one adds stages before one moves the optimizer to the host.
+    for splits in by_pp:
+        if any(_offloading(estimator, _all_in(estimator, layout)).fits for layout in splits):
+            return best(splits)
     tried = []
-    for _, splits in groupby((each for each in within if each.tp == tp), lambda each: each.pp):
-        tried.append(min((colocated(estimator, layout) for layout in splits), key=sort_key))
+    for splits in by_pp:
+        tried.append(best(splits))
         if tried[-1].fits:
             break
     return min(tried, key=sort_key)

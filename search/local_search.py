@@ -1,4 +1,4 @@
-"""Coordinate descent over layouts, offload, prefetch and order, on fixed meshes."""
+"""Coordinate descent over layouts, offload, host optimizers, prefetch and order, on fixed meshes."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -22,6 +22,7 @@ class LocalSearch:
         homes = dict.fromkeys((*estimator.home.values(), *adapted))
         self._choices: list[Neighbours] = [
             *(partial(self._offloads, home) for home in homes),
+            *(partial(self._host_optimizers, call) for call in estimator.may_stream),
             *(partial(self._layouts, call) for call in calls),
             *(partial(self._prefetches, call) for call in calls),
             *(partial(self._orders, position) for position in calls[1:]),
@@ -52,7 +53,10 @@ class LocalSearch:
         if home not in self._estimator.offloadable(candidate):
             return
         for prefetch in range(1 if candidate.offload[home] else 2):
-            yield candidate.with_call(home, offload=not candidate.offload[home], prefetch=prefetch)
+            yield candidate.with_offload_toggled(home, prefetch)
+
+    def _host_optimizers(self, call: int, candidate: Candidate) -> Iterator[Candidate]:
+        yield candidate.with_host_optimizer(call, call not in candidate.host_optimizer)
 
     def _layouts(self, call: int, candidate: Candidate) -> Iterator[Candidate]:
         """The mesh's fastest layouts, and those that another call of the model has there."""
@@ -65,7 +69,7 @@ class LocalSearch:
         )
         for layout in dict.fromkeys([*(moved(each, mesh.start) for each in ranked), *siblings]):
             if layout != candidate.layouts[call]:
-                yield candidate.with_call(call, layouts=layout)
+                yield self._space.with_layout(candidate, call, layout)
 
     def _prefetches(self, call: int, candidate: Candidate) -> Iterator[Candidate]:
         for prefetch in range(MAX_PREFETCH + 1) if self._space.fetches(candidate, call) else ():

@@ -33,6 +33,7 @@ class Moves:
             self._swap: 1,
             self._mirror: 1,
             self._toggle_offload: 2,
+            self._toggle_host_optimizer: bool(self._estimator.may_stream),
             self._change_prefetch: 2,
             self._reorder: 2,
         }
@@ -117,8 +118,11 @@ class Moves:
 
     def _toggle_offload(self, candidate: Candidate) -> Candidate:
         home = self._random.choice(self._estimator.offloadable(candidate))
-        early = self._random.randrange(2)
-        return candidate.with_call(home, offload=not candidate.offload[home], prefetch=early)
+        return candidate.with_offload_toggled(home, prefetch=self._random.randrange(2))
+
+    def _toggle_host_optimizer(self, candidate: Candidate) -> Candidate:
+        call = self._random.choice(self._estimator.may_stream)
+        return candidate.with_host_optimizer(call, call not in candidate.host_optimizer)
 
     def _change_prefetch(self, candidate: Candidate) -> Candidate | None:
         fetching = [call for call in self._calls if self._space.fetches(candidate, call)]
@@ -181,7 +185,11 @@ class Moves:
                 layouts[call] = drawn.setdefault(
                     (models[call], candidate.layouts[call], mesh), layouts[call]
                 )
-        return candidate._replace(layouts=tuple(layouts))
+        for call in meshes:
+            if call in candidate.host_optimizer and self._random.random() < 0.5:
+                candidate = candidate.with_host_optimizer(call, False)
+            candidate = self._space.with_layout(candidate, call, layouts[call])
+        return candidate
 
     def _steps(self) -> int:
         """A step size: mostly 1, and now and then up to the number of nodes."""

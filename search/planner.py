@@ -20,7 +20,7 @@ from search.plan.plan import Plan
 from search.seeding import seeds
 from search.space import Space
 
-_PINNABLE = ("micro_batch_tokens", "recompute", "recompute_above", "cache_tokens")
+_PINNABLE = ("micro_batch_tokens", "recompute", "recompute_above", "cache_tokens", "host_optimizer")
 # The search ends this close to the lower bound.
 _CLOSE = 1.002
 # Successive halving then takes about a sixth of the proposals.

@@ -45,9 +45,10 @@ def seeds(space: Space, random: Random, count: int) -> list[tuple[float, Candida
             moved(_leanest_fast_layout(space, call, size), first) for call, (size, first) in own
         )
         prefetch, order = (1,) * len(layouts), orders[cycles[:, number].argmin()]
-        return space.normalize(
-            Candidate.plain(graph, layouts)._replace(prefetch=prefetch, order=order)
-        )
+        seed = Candidate.plain(graph, layouts)._replace(prefetch=prefetch, order=order)
+        for call in space.estimator.may_stream:
+            seed = space.with_layout(seed, call, layouts[call])
+        return space.normalize(seed)
 
     best = np.argsort(bounds, kind="stable")[:count]
     return [(float(bounds[number]), candidate(number)) for number in best if bounds[number] < inf]

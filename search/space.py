@@ -96,6 +96,14 @@ class Space:
         away = candidate.layouts[call] != candidate.layouts[home]
         return (away and not graph.calls[graph.placed[call]].base_only) or candidate.offload[call]
 
+    def with_layout(self, candidate: Candidate, call: int, layout: Layout) -> Candidate:
+        """With a host optimizer too, if that is how the layout earned its rank."""
+        candidate, estimator = candidate.with_call(call, layouts=layout), self.estimator
+        name = estimator.graph.placed[call]
+        if call in estimator.may_stream and estimator.prices.call(name, layout).prefers_host:
+            return candidate.with_host_optimizer(call, True)
+        return candidate
+
     def mirrored(self, layout: Layout) -> Layout:
         """The same layout at the other end of the cluster."""
         return moved(layout, self.problem.devices - layout.devices.stop)

@@ -53,6 +53,8 @@ GPU_LAUNCH_SECONDS = 4e-4  # The host's time to launch one layer.
 EXPERT_LAUNCHES = (1.5, 2.5)  # That of a layer of experts over it, by their kernels: ep = 1, above.
 HOST_READ_SECONDS = 1e-4  # The GPU idles while the host reads a layer's counts, and launches again.
 GROUPED_EFFICIENCY = ByKernel("grouped_matmul", 0.8, 1)  # Its FLOP/s over a plain matmul's.
+DUPLEX_EFFICIENCY = 0.8  # Share of a card's `host` rate that each way keeps while both are busy.
+NODE_MEMORY_RATE = 400e9  # Bytes/s that a node's host memory reads and writes for all its GPUs.
 ADAPTER_LATENCY = 15e-6  # Seconds, between nodes.
 NCCL_MESSAGE_SECONDS = 5e-6  # One more message in a batch.
 NODE_MEMORY_GB, NODE_DEVICES = 2000, 8  # Where nothing tells what a node has.
@@ -113,6 +115,7 @@ MATMUL_KERNELS = 2  # In a sublayer.
 EXPERT_KERNELS = ByKernel("grouped_matmul", 4, 20)  # Beside `MATMUL_KERNELS`.
 EXPERT_TWIN_KERNELS, CHOICE_TWIN_KERNELS = 3, 3  # More in the twins: for an expert; for a choice.
 COUNT_KERNELS, EXCHANGE_KERNELS = 8, 12  # To count each rank's rows; around ep's all-to-alls.
+STAGING_KERNELS = 8  # For a chunk of a host optimizer: its copies both ways, AdamW and the cast.
 EMBED_KERNELS, HEAD_KERNELS = 4, 12
 SAMPLE_KERNELS = ByKernel("sample", 5, 40)
 

@@ -65,6 +65,7 @@ def nearest_datasheet(config: Config, hardware: str | None) -> Profile:
 
 def gpu_profile(name: str, card: Card, config: Config) -> Profile:
     matmul = card.matmul / (constants.FP32_SLOWDOWN if config.dtype == "float32" else 1)
+    host_share = constants.NODE_MEMORY_RATE / config.cluster.devices_per_node
     link = partial(Link.rated, message_seconds=constants.NCCL_MESSAGE_SECONDS)
     return Profile(
         source="datasheet",
@@ -77,6 +78,7 @@ def gpu_profile(name: str, card: Card, config: Config) -> Profile:
             attention=matmul * constants.ATTENTION_EFFICIENCY,
             memory=card.memory,
             host=card.host,
+            streaming=min(card.host * constants.DUPLEX_EFFICIENCY, host_share / 2),
             kernel_seconds=constants.GPU_KERNEL_SECONDS,
             launch_seconds=constants.GPU_LAUNCH_SECONDS,
         ),

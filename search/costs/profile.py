@@ -25,6 +25,8 @@ class Rates:
     memory: float
     # To and from the host's memory.
     host: float
+    # Each way, while all of a node's devices copy in both directions. 0 is half of `host`.
+    streaming: float = 0.0
     # The least time of a kernel on the device.
     kernel_seconds: float
     # The host's time to launch one layer's kernels, which the device cannot outrun.
@@ -154,6 +156,11 @@ class Profile:
     def captures(self) -> bool:
         """Whether decoding runs in CUDA graphs."""
         return self.device == "cuda" and self.techniques.graph_capture
+
+    @property
+    def is_other_runtime(self) -> bool:
+        """Whether it describes someone else's runtime, which lacks the choices of this one."""
+        return bool(self.techniques.micro_batches_per_stage)
 
     @property
     def interprets(self) -> bool:

@@ -15,6 +15,7 @@ from search.estimate.reallocation import ReallocationPrice, reallocation
 from search.estimate.resident_memory import ResidentMemory
 from search.estimate.scoring import ScoringPrice
 from search.estimate.stages import StageCosts
+from search.estimate.streaming import streaming_seconds
 from search.plan.graph import Call, Kind
 from search.plan.placement import Layout
 
@@ -30,6 +31,9 @@ class CallPrice:
     options: Options
     # Its shortest time, if the call has its devices to itself; infinite if it does not fit even so.
     floor: float
+    # What a host optimizer adds to each option's time, and whether the floor is reached with one.
+    streaming_seconds: float = 0.0
+    prefers_host: bool = False
 
 
 class Prices:
@@ -40,6 +44,9 @@ class Prices:
     ) -> None:
         self._problem, self._resident, self._pinned = problem, resident, pinned
         self._calls: dict[tuple[object, ...], CallPrice] = {}
+        # The calls for which a host optimizer is a choice. A profile's other runtime has none.
+        trains = () if problem.profile.is_other_runtime else problem.graph.trained.values()
+        self.may_stream = [name for name in trains if "host_optimizer" not in pinned.get(name, ())]
         self.host_move = lru_cache(maxsize=4096)(self._host_move)
         self.reallocation = lru_cache(maxsize=100_000)(self._reallocation)
         scoring = (c for c in problem.graph.calls.values() if c.kind is Kind.REWARD_FUNCTIONS)
@@ -104,9 +111,17 @@ class Prices:
         seconds = options.seconds + self._fetch_seconds(call, stages)
         factor = self._problem.calibration.factors.get(call.name, 1.0)
         options = replace(options, seconds=seconds * factor * self._problem.worked_share(call))
-        fits = (options.work <= self._resident.room_alone(call, layout)).all(axis=1)
-        floor = float(options.seconds[fits].min()) if fits.any() else inf
-        return CallPrice(options.worthwhile(), floor)
+        streaming = factor * streaming_seconds(stages) if call.kind is Kind.TRAIN else 0.0
+
+        def floor(on_host: bool) -> float:
+            room = self._resident.room_alone(call, layout, host_optimizer=on_host)
+            fastest = options.seconds.min(where=(options.work <= room).all(axis=1), initial=inf)
+            return float(fastest) + on_host * streaming
+
+        given = self._pinned.get(call.name, {}).get("host_optimizer", False)
+        places = (False, True) if call.name in self.may_stream else (given,)
+        least, on_host = min((floor(each), each) for each in places)
+        return CallPrice(options.worthwhile(), least, streaming, on_host)
 
     def _fetch_seconds(self, call: Call, stages: StageCosts) -> float:
         """Issuing the call, and fetching each replica's samples from those that made them."""

@@ -70,6 +70,8 @@ class Estimator:
         self.models = [graph.calls[name].model or "" for name in graph.placed]
         # The placed call that is each model's home.
         self.home = {model: self.index[graph.home_call(model)] for model in graph.models}
+        # The calls that may be given a host optimizer.
+        self.may_stream = [self.index[name] for name in self.prices.may_stream]
         self.contention = _contention(problem)
         self._trains = [graph.calls[name].kind is Kind.TRAIN for name in graph.placed]
         self._generating = {n for n, call in graph.calls.items() if call.kind is Kind.GENERATE}
@@ -100,7 +102,11 @@ class Estimator:
             before = around[row, own] + (0 if self.decodes(action) else pools[own])
             held[row, own] = used[row, own] = before
             if action.verb is Verb.CALL and action.call in self.index:
-                options = self.prices.call(action.call, layout).options
+                priced = self.prices.call(action.call, layout)
+                options, streams = (
+                    priced.options,
+                    self.index[action.call] in candidate.host_optimizer,
+                )
                 by_stage = used[row, own].reshape(layout.pp, -1)
                 room = self.resident.usable - by_stage.max(axis=1)
                 pick = picks[action.call] = options.pick(room, byte_seconds)
@@ -108,7 +114,8 @@ class Estimator:
                 if options.pool is not None:
                     pool = options.pool[pick].repeat(by_stage.shape[1])
                     pools[own] = np.maximum(pools[own], pool)
-                price = float(options.seconds[pick]), float(options.busy[pick]) * by_stage.size
+                own_seconds = float(options.seconds[pick]) + streams * priced.streaming_seconds
+                price = own_seconds, float(options.busy[pick]) * by_stage.size
             else:
                 price = self._move(action, candidate, layout)
             seconds[row], busy[row] = price
@@ -136,7 +143,7 @@ class Estimator:
         )
 
     def settings(self, estimate: Estimate) -> dict[str, Pinned]:
-        """The micro-batch size, recomputation and cache size that each call was given."""
+        """The settings of the option that each call was given."""
         layouts = zip(self.graph.placed, estimate.candidate.layouts, strict=True)
         return {
             name: self.prices.call(name, layout).options.settings(estimate.picks[name])
@@ -201,7 +208,10 @@ class Estimator:
         total = resident.communicators(candidate.layouts)
         for model, home in self.home.items():
             layout = candidate.layouts[home]
-            total = total + resident.weights(model, layout) + resident.state(model, layout)
+            state = resident.on_device(
+                model, layout, host_optimizer=home in candidate.host_optimizer
+            )
+            total = total + resident.weights(model, layout) + state
             if candidate.offload[home]:
                 total -= resident.movable(model, layout)
         for base in (bases := self.bases(candidate)):

@@ -43,10 +43,12 @@ class HostMemory:
         """By what it holds. `used` is the devices' memory, [actions, devices]."""
         layouts = candidate.layouts
         rounds = (self._answers(call, layouts[call])[1] for call in self._generating)
+        state, in_place = self._host_optimizers(candidate)
         parts = {
             "processes": self._processes,
             "offloaded": self._by_node(np.sum(list(self._offloaded(candidate)), axis=0)),
-            "a checkpoint's snapshot": self.saved(layouts) * self._snapshots,
+            "optimizer state": state,
+            "a checkpoint's snapshot": (self.saved(layouts) - in_place) * self._snapshots,
             "samples": sum(rounds, self._samples),
         }
         if self._problem.profile.device == "cpu":
@@ -58,6 +60,18 @@ class HostMemory:
         models = (self._saved_model(m, layouts[self._home[m]]) for m in self._graph.updated)
         answers = (self._answers(call, layouts[call])[0] for call in self._generating)
         return sum((*models, *answers), 0 * self._samples)
+
+    def _host_optimizers(self, candidate: Candidate) -> tuple[np.ndarray, np.ndarray]:
+        """Their state, and the part of a checkpoint that is written from there with no snapshot."""
+        state = in_place = 0 * self._samples
+        # In fp32 the weights have no masters, and are a third of what is saved.
+        share = 1 if self._problem.profile.element_bytes < 4 else 2 / 3
+        for model, home in self._home.items():
+            if home in candidate.host_optimizer:
+                layout = candidate.layouts[home]
+                state = state + self._by_node(self._resident.state(model, layout))
+                in_place = in_place + share * self._saved_model(model, layout)
+        return state, in_place
 
     def _offloaded(self, candidate: Candidate) -> Iterator[np.ndarray]:
         """By device. The host keeps its room also while the devices hold the contents."""

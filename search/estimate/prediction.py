@@ -46,7 +46,10 @@ def fullest(estimator: Estimator, estimate: Estimate) -> Peak:
         if trained or not away:
             weights += resident.weights(model, candidate.layouts[home])[device]
         if not away:
-            state += resident.state(model, candidate.layouts[home])[device]
+            streams = home in candidate.host_optimizer
+            state += resident.on_device(model, candidate.layouts[home], host_optimizer=streams)[
+                device
+            ]
     communicators = resident.communicators(candidate.layouts)[device]
     held, used = estimate.held[row, device], estimate.used[row, device]
     action = timeline.actions[row]

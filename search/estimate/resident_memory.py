@@ -1,5 +1,6 @@
 """What devices hold between calls: weights, optimizer state, copies and communicators."""
 
+from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
@@ -10,6 +11,7 @@ from search.plan.bases import Base, holder
 from search.plan.graph import Call, Kind
 from search.plan.placement import Axis, Layout
 from search.plan.shards import shares_memory
+from search.plan.sizes import STAGING_SLOTS, staged_weights
 
 
 class ResidentMemory:
@@ -24,7 +26,7 @@ class ResidentMemory:
         remember = lru_cache(maxsize=2048)
         self.weights, self.state = remember(self._weights), remember(self._state)
         self.copy, self.movable = remember(self._copy), remember(self._movable)
-        self.base = remember(self._base)
+        self.base, self.staging = remember(self._base), remember(self._staging)
         self.communicators = remember(self._communicators)
         self._groups = remember(self._group_numbers)
 
@@ -32,13 +34,19 @@ class ResidentMemory:
         overheads = self._problem.profile.overheads
         return (held + overheads.reserve_gb * GB) / (1 - overheads.reserve_share)
 
-    def room_alone(self, call: Call, layout: Layout) -> np.ndarray:
+    def on_device(self, model: str, home: Layout, *, host_optimizer: bool) -> np.ndarray:
+        """The part of a model's `state` that is on the devices when it trains."""
+        return (self.staging if host_optimizer else self.state)(model, home)
+
+    def room_alone(self, call: Call, layout: Layout, *, host_optimizer: bool = False) -> np.ndarray:
         """By stage: the working memory of a call that shares its devices with nothing."""
         assert call.model
         own = shard_elements(self._problem.spec(call), layout)
         held = own.total * self._problem.profile.element_bytes
         if call.kind is Kind.TRAIN:
-            held = held + self._state_bytes(call.model, own)
+            held = held + self._state_bytes(
+                call.model, self._staged(own) if host_optimizer else own
+            )
         return self.usable - held.max(axis=(1, 2))
 
     def _movable(self, model: str, home: Layout) -> np.ndarray:
@@ -67,6 +75,14 @@ class ResidentMemory:
     def _state(self, model: str, home: Layout) -> np.ndarray:
         own = shard_elements(self._problem.specs[model], home, padded=True)
         return self._spread(self._state_bytes(model, own), home)
+
+    def _staging(self, model: str, home: Layout) -> np.ndarray:
+        own = shard_elements(self._problem.specs[model], home, padded=True)
+        return self._spread(self._state_bytes(model, self._staged(own)), home)
+
+    def _staged(self, own: ShardElements) -> ShardElements:
+        """With only the chunks that a host optimizer has on the device."""
+        return replace(own, owned=STAGING_SLOTS * staged_weights(own.owned, self._problem.sizes))
 
     def _state_bytes(self, model: str, own: ShardElements) -> np.ndarray:
         """AdamW's moments, and fp32 masters or a moving average."""
