@@ -26,7 +26,8 @@ _SUPPORTED: dict[str, tuple[object, ...]] = {
     "bias": ("none",),
     "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),
 }
-_SCORE_HEADS = {"score", "classifier"}
+# PEFT lists all three for any classifier.
+_SCORE_HEADS = {"score", "classifier", "pre_classifier"}
 
 
 @dataclass(frozen=True, kw_only=True)
