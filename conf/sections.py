@@ -136,6 +136,9 @@ class Generation:
     lag: int = key(0, Tag.REPLAN | Tag.SAMPLING, min=0)
     """Answers end this many steps before they are trained, so that generation can run beside
     training. Tokens are that much staler."""
+    routing_replay: bool = key(False, Tag.REPLAN | Tag.HISTORY | Tag.SAMPLING)
+    """In a mixture of experts, training takes the experts that each token took when it was sampled,
+    and weights them by its own router."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -180,6 +183,9 @@ class Train:
     The gradient stays as it is."""
     ref_ema: float = key(0.0, Tag.REPLAN, min=0, max=1)
     """EMA: after each step the reference moves this share towards the actor."""
+    router_aux_loss_coef: float = key(0.0, Tag.REPLAN | Tag.HISTORY, min=0)
+    """The weight of the balancing loss of a mixture of experts. It costs one more forward pass. The
+    value in the model's `config.json` is not used."""
 
     def __post_init__(self) -> None:
         if self.passes and self.steps != Train.steps:

@@ -31,11 +31,16 @@ class Samples:
     def pack(self, samples: Sequence[int], *, scores: bool, multiple: int = 1) -> Pack:
         answers = self.columns[self.call.response]
         rows = groupby(samples, lambda sample: sample // self.call.samples_per_row)
-        return pack(
+        packed = pack(
             [(self.prompts[row], [answers[n] for n in members]) for row, members in rows],
             scores=scores,
             multiple=multiple,
         )
+        if not (records := self.columns.get(self.call.replays or "")):
+            return packed
+        each = self.call.samples_per_row
+        fed = {n: len(self.prompts[n // each]) + len(answers[n]) - 1 for n in samples}
+        return packed.replaying([records[n].reshape(fed[n], -1) for n in samples])
 
     def batch(self, samples: Sequence[int], device: Device | None = None) -> Batch:
         """On `device`, or else on the host."""
@@ -43,6 +48,7 @@ class Samples:
         keys = {
             key: place(np.concatenate([column[n] for n in samples]))
             for key, column in self.columns.items()
+            if key != self.call.replays
         }
         keys[self.call.response] = keys[self.call.response].long()
         host_lengths = self.lengths(samples)

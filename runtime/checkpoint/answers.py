@@ -1,7 +1,8 @@
 """The answers in a checkpoint that are begun, and that later steps will train on.
 
 A rank saves those that it holds, as STEP/CALL/NAME: `samples`, `lengths` and `ended` by answer, and
-`tokens` and `logprobs` with the answers end to end.
+`tokens` and `logprobs` with the answers end to end. With routing replay so are `experts`, whose
+sizes by answer are `record_sizes`.
 """
 
 from collections.abc import Mapping
@@ -12,8 +13,9 @@ import safetensors.numpy
 
 from runtime.checkpoint.manifest import FileEntries, describe, sync
 from runtime.transport.requests import RolloutId
+from search.plan.graph import EXPERTS
 
-# By output (`tokens`, `logprobs` and `ended`), and then by sample.
+# By output (`tokens`, `logprobs`, `ended`, and perhaps `experts`), and then by sample.
 Answers = dict[str, dict[int, np.ndarray]]
 _PREFIX = "answers-"
 _BY_TOKEN = ("tokens", "logprobs")
@@ -32,6 +34,8 @@ def write_answers(folder: Path, rank: int, rollouts: Mapping[RolloutId, Answers]
         tensors[f"{key}/samples"] = np.array(list(answers["tokens"]))
         tensors[f"{key}/lengths"] = np.array([len(each) for each in answers["tokens"].values()])
         tensors |= {f"{key}/{n}": np.concatenate([*each.values()]) for n, each in answers.items()}
+        if records := answers.get(EXPERTS):
+            tensors[f"{key}/record_sizes"] = np.array([len(each) for each in records.values()])
     path = folder / f"{_PREFIX}{rank}.safetensors"
     folder.mkdir(parents=True, exist_ok=True)
     # The library's own writer would turn a full disk into an error without its number.
@@ -46,6 +50,8 @@ def read_answers(path: Path) -> dict[RolloutId, Answers]:
         samples, ends = tensors[f"{key}/samples"].tolist(), tensors[f"{key}/lengths"].cumsum()
         parts = {name: np.split(tensors[f"{key}/{name}"], ends[:-1]) for name in _BY_TOKEN}
         parts["ended"] = list(tensors[f"{key}/ended"][:, None])
+        if (sizes := tensors.get(f"{key}/record_sizes")) is not None:
+            parts[EXPERTS] = np.split(tensors[f"{key}/{EXPERTS}"], sizes.cumsum()[:-1])
         step, _, call = key.partition("/")
         rollouts[RolloutId(int(step), call)] = {
             name: dict(zip(samples, each, strict=True)) for name, each in parts.items()

@@ -8,6 +8,7 @@ from runtime.distributed.lockstep import largest
 from runtime.generation.block_manager import BlockManager, cache_blocks
 from runtime.generation.chunks import chunks
 from runtime.generation.cuda_graphs import CudaGraphs
+from runtime.generation.expert_recorder import ExpertRecorder
 from runtime.generation.model_runner import ModelRunner
 from runtime.generation.scheduler import Scheduler
 from runtime.generation.sequence import Sequence
@@ -34,6 +35,7 @@ class Engine:
         max_prompt_tokens: int,
         chunk_tokens: int,
         stop: StopStrings | None = None,
+        recorder: ExpertRecorder | None = None,
     ) -> None:
         """`capacity` is the cache's, in blocks. `chunk_tokens` are prefilled at once, at most."""
         self._mesh, self._chunk_tokens = stage.mesh, chunk_tokens
@@ -46,6 +48,7 @@ class Engine:
             graphs,
             num_blocks=blocks.num_blocks,
             max_context=max_prompt_tokens - 1 + params.max_new_tokens,
+            recorder=recorder,
         )
 
     def add(self, sequence: Sequence) -> None:
@@ -86,11 +89,13 @@ def generate(
     *,
     stop: StopStrings | None = None,
     max_prompt_tokens: int = 0,
+    records: bool = False,
 ) -> int:
     """Fills in each sequence's tokens, and on the last stage its log-probs. Counts preemptions.
 
     `on_finished` hears of those that have ended or reached `max_new_tokens`, not of those that
     pause. Calls with the same `max_prompt_tokens`, a bound on their prompts, share CUDA graphs.
+    `records` also fills in the sequences' experts.
     """
     for each in sequences:
         each.max_tokens = min(each.max_tokens, params.max_new_tokens)
@@ -100,6 +105,7 @@ def generate(
     count, longest = largest(stage.mesh, [len(sequences), longest])
     if not count:
         return 0
+    recorder = ExpertRecorder(stage, sequences) if records else None
     engine = Engine(
         stage,
         params,
@@ -108,6 +114,7 @@ def generate(
         max_prompt_tokens=longest,
         chunk_tokens=placement.micro_batch_tokens,
         stop=stop,
+        recorder=recorder,
     )
     for each in sequences:
         engine.add(each)
@@ -116,4 +123,6 @@ def generate(
         if done and on_finished:
             on_finished(done)
     engine.close()
+    if recorder and sequences and stage.mesh.tp_rank == 0:
+        recorder.finish(placement.micro_batch_tokens)
     return engine.scheduler.preemptions

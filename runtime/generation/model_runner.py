@@ -10,6 +10,7 @@ from runtime.distributed.group import Transfer
 from runtime.generation.block_tables import BlockTables
 from runtime.generation.chunks import PrefillSpan
 from runtime.generation.cuda_graphs import CudaGraphs
+from runtime.generation.expert_recorder import ExpertRecorder
 from runtime.generation.sequence import Sequence
 from runtime.kernels.attention import Segment
 from runtime.kernels.sampling_params import SamplingParams
@@ -47,6 +48,8 @@ class DecodeBatch:
         # On the last stage, a [size] for each step.
         self.tokens: list[Tensor] = []
         self.logprobs: list[Tensor] = []
+        # With a recorder, a [size, layers, top_k] for each step.
+        self.experts: list[Tensor] = []
 
 
 class ModelRunner:
@@ -60,9 +63,13 @@ class ModelRunner:
         *,
         num_blocks: int,
         max_context: int,
+        recorder: ExpertRecorder | None = None,
     ) -> None:
         """Allocates the KV cache. No sequence will have more than `max_context` tokens in it."""
         self._stage, self._params, self._graphs = stage, params, graphs
+        self._recorder = recorder if stage.mesh.tp_rank == 0 else None
+        # Alike on all ranks, as they must capture a step together.
+        self._constants = params, recorder is not None
         self.kv_cache, sizes = graphs.allocate_cache(stage, num_blocks), stage.device.sizes
         # The width decides how kernels split a context, so it must not depend on earlier calls.
         width = -(-max_context // sizes.block_size)
@@ -80,6 +87,7 @@ class ModelRunner:
             return
         stage, pack = self._stage, _pack(chunk)
         context = self.kv_cache.prefill_context(chunk, pack)
+        context = self._recorder.observing(context) if self._recorder else context
         hidden = stage.receive(pack)
         *layers, last = stage.blocks
         for layer in layers:
@@ -88,6 +96,8 @@ class ModelRunner:
             last.fill_cache(hidden, context)
         else:
             stage.send(last(hidden, context))
+        if self._recorder:
+            self._recorder.note_prefill(chunk)
 
     def decode(
         self, sequences: list[Sequence], steps: int, padded: int = 0
@@ -107,6 +117,9 @@ class ModelRunner:
             own = sequences[part.start : part.stop]
             batches.append(DecodeBatch(stage, own, tables.of(own, graphs.batch_size(size), width)))
         self.run_round(batches, steps)
+        if self._recorder:
+            chosen = [torch.stack(each.experts, 1)[: each.num_sequences] for each in batches]
+            self._recorder.note_round(sequences, torch.cat(chosen))
         mesh = stage.mesh
         if not mesh.last:
             tokens = stage.device.empty(len(sequences), steps, dtype=torch.int64)
@@ -151,30 +164,37 @@ class ModelRunner:
 
     def _advance(self, batch: DecodeBatch) -> Tensor:
         inputs = batch.inputs, batch.state, batch.block_tables
-        outputs = self._graphs.run(self._decode_step, *inputs, constants=self._params)
+        outputs = self._graphs.run(self._decode_step, *inputs, constants=self._constants)
         batch.state[1] += 1  # num_generated
         if self._stage.mesh.last:
             batch.tokens.append(outputs[0])
             batch.logprobs.append(outputs[1])
+        if self._recorder:
+            batch.experts.append(outputs[-1])
         return outputs[0]
 
     def _decode_step(
         self, inputs: Tensor, state: Tensor, block_tables: Tensor
     ) -> tuple[Tensor, ...]:
-        """[batch] tokens and their log-probs on the last stage; [batch, hidden] on the others."""
-        stage = self._stage
+        """[batch] tokens and their log-probs on the last stage; [batch, hidden] on the others.
+
+        A recorder's choices come after them.
+        """
+        stage, recorder = self._stage, self._recorder
         first_positions, num_generated, max_positions, seeds = state
         # A finished sequence decodes on until the round ends, and the scheduler drops those tokens.
         # The clamp keeps its KV writes inside its own blocks.
         positions = torch.minimum(first_positions + num_generated, max_positions)
         context = self.kv_cache.decode_context(block_tables, positions)
         hidden = stage.embedding(inputs) if stage.mesh.first else inputs
-        hidden = stage.decode(hidden, context)
+        hidden = stage.decode(hidden, recorder.observing(context) if recorder else context)
+        chosen = (recorder.take(len(hidden)),) if recorder else ()
         if not stage.mesh.last:
-            return (hidden,)
+            return hidden, *chosen
         # The logits stay split over tp; runtime/kernels/sample.py tells how a token is sampled.
         head, sample = stage.head, stage.device.kernels.sample
-        return sample(head.logits(hidden), seeds, num_generated, self._params, head.vocab, head.tp)
+        drawn = sample(head.logits(hidden), seeds, num_generated, self._params, head.vocab, head.tp)
+        return *drawn, *chosen
 
 
 def _pack(spans: list[PrefillSpan]) -> Pack:

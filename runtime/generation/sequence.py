@@ -27,6 +27,8 @@ class Sequence:
     block_table: list[int] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    # For routing replay, on the rank that keeps results: see `expert_recorder.py`.
+    experts: np.ndarray = field(default_factory=lambda: np.empty(0, np.int8))
     # It has left the engine; `ended` says that this was not at a limit.
     finished: bool = False
     ended: bool = False

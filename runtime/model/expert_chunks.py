@@ -30,6 +30,12 @@ class StoredSpan(NamedTuple):
     def offset(self) -> int:
         return self.stored.offset + self.first * self.stored.itemsize
 
+    def after(self, size: int) -> "StoredSpan":
+        """Without its first `size` elements."""
+        return self._replace(
+            start=self.start + size, size=self.size - size, first=self.first + size
+        )
+
     def follows(self, other: "StoredSpan") -> bool:
         alike = (self.stored.path, self.stored.dtype) == (other.stored.path, other.stored.dtype)
         return alike and self.offset == other.offset + other.size * other.stored.itemsize
@@ -60,21 +66,23 @@ class ExpertChunk(NamedTuple):
 
 
 def expert_chunks(source: Pretrained, pieces: Iterable[Slice], max_bytes: int) -> list[ExpertChunk]:
-    spans = (span for piece in pieces for span in _spans(source, piece, max_bytes))
+    """A chunk is full unless a gap follows it, so replicas that take turns read equally much."""
+    spans = (span for piece in pieces for span in _spans(source, piece))
     chunks: list[ExpertChunk] = []
     room = 0
     for span in sorted(spans, key=lambda span: (span.stored.path, span.offset)):
-        size = span.size * span.stored.itemsize
-        if size > room or not span.follows(chunks[-1].spans[-1]):
-            chunks.append(ExpertChunk([]))
-            room = max_bytes
-        chunks[-1].spans.append(span)
-        room -= size
+        while span.size:
+            if room < span.stored.itemsize or not span.follows(chunks[-1].spans[-1]):
+                chunks.append(ExpertChunk([]))
+                room = max_bytes
+            size = min(span.size, room // span.stored.itemsize)
+            chunks[-1].spans.append(span._replace(size=size))
+            room -= size * span.stored.itemsize
+            span = span.after(size)
     return chunks
 
 
-def _spans(source: Pretrained, piece: Slice, max_bytes: int) -> Iterator[StoredSpan]:
+def _spans(source: Pretrained, piece: Slice) -> Iterator[StoredSpan]:
     for begin, stored in source.find(piece).items():
-        step, stop = max_bytes // stored.itemsize, min(piece.stop, begin + prod(stored.shape))
-        for start in range(max(piece.start, begin), stop, step):
-            yield StoredSpan(piece, start, min(step, stop - start), stored, start - begin)
+        start, stop = max(piece.start, begin), min(piece.stop, begin + prod(stored.shape))
+        yield StoredSpan(piece, start, max(0, stop - start), stored, start - begin)

@@ -1,14 +1,19 @@
 """Lays out a micro-batch as one row of tokens, with each prompt once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from runtime.kernels.attention import Segment
+from search.plan.routing_replay import NOT_RECORDED
 
 # A prompt, and the answers to it.
 Row = tuple[np.ndarray, Sequence[np.ndarray]]
+
+
+def _no_tokens() -> np.ndarray:
+    return np.empty(0, np.int64)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -23,9 +28,22 @@ class Pack:
     outputs: np.ndarray
     # The last tokens, which only round up the count. Nothing reads them, so their gradient is 0.
     filler: int = 0
+    # By token: how many answers it is a part of, and the first of them. Prefill has neither.
+    repeats: np.ndarray = field(default_factory=_no_tokens)
+    owners: np.ndarray = field(default_factory=_no_tokens)
+    # With routing replay, the recorded experts: [tokens, layers of experts * top_k].
+    experts: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+    def replaying(self, records: Sequence[np.ndarray]) -> "Pack":
+        """With each answer's record, [positions, …]. A shared prompt takes its first answer's."""
+        starts = np.cumsum([0, *map(len, records)])
+        places = np.where(self.repeats, starts[self.owners] + self.positions, 0)
+        experts = np.concatenate(records)[places]
+        experts[self.repeats == 0] = NOT_RECORDED
+        return replace(self, experts=experts)
 
 
 def pack(rows: Sequence[Row], *, scores: bool = False, multiple: int = 1) -> Pack:
@@ -37,7 +55,9 @@ def pack(rows: Sequence[Row], *, scores: bool = False, multiple: int = 1) -> Pac
     positions: list[np.ndarray] = []
     segments: list[Segment] = []
     outputs: list[np.ndarray] = [np.empty(0, np.int64)]
-    end = 0
+    # For each part of `tokens`, its owner and its repeats.
+    shares: list[tuple[int, int]] = []
+    end = count = 0
 
     def append(part: np.ndarray, position: int) -> range:
         nonlocal end
@@ -49,6 +69,8 @@ def pack(rows: Sequence[Row], *, scores: bool = False, multiple: int = 1) -> Pac
     for prompt, answers in rows:
         prefix = append(prompt, 0)
         spans = [append(answer if scores else answer[:-1], len(prompt)) for answer in answers]
+        shares += [(count, len(spans)), *((count + n, 1) for n in range(len(spans)))]
+        count += len(spans)
         for span in spans:
             before = prefix[-1] if prefix else span.start
             outputs.append(np.r_[before, span.start : span.stop])
@@ -58,10 +80,13 @@ def pack(rows: Sequence[Row], *, scores: bool = False, multiple: int = 1) -> Pac
             segments += [Segment(prefix), *(Segment(span, prefix) for span in spans)]
     filler = append(np.zeros(-end % multiple, np.int64), 0)
     segments.append(Segment(filler))
+    owners, repeats = np.repeat([*shares, (0, 0)], [len(part) for part in tokens], axis=0).T
     return Pack(
         tokens=np.concatenate(tokens, dtype=np.int64),
         positions=np.concatenate(positions),
         segments=[segment for segment in segments if segment.own],
         outputs=np.concatenate(outputs),
         filler=len(filler),
+        repeats=repeats,
+        owners=owners,
     )

@@ -27,7 +27,11 @@ class Router:
     def __call__(self, x: Tensor, context: Context) -> Choices:
         """Routes [tokens, hidden]. A recomputed layer does so twice, and an idle pass never."""
         logits = _RouterLogits.apply(x, self._weight, self._kernels.matmul)
-        return Choices(*self._kernels.route(logits, self._spec.top_k, self._spec.renormalise))
+        spec, given = self._spec, context.replayed.get(self._layer)
+        choices = Choices(*self._kernels.route(logits, spec.top_k, spec.renormalise, given))
+        for observe in context.observers:
+            observe(self._layer, logits, choices.experts)
+        return choices
 
 
 class _RouterLogits(torch.autograd.Function):

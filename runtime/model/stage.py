@@ -1,5 +1,6 @@
 """One rank's layers. It is made of views, for one call, so it never keeps weights alive."""
 
+import numpy as np
 from torch import Tensor
 
 from runtime.distributed.mesh import Mesh
@@ -47,7 +48,13 @@ class Stage:
 
     def context_of(self, pack: Pack) -> Context:
         attend = self.device.kernels.attention(pack.segments, self.device)
-        return self.context(self.device.tensor(pack.positions), attend)
+        context = self.context(self.device.tensor(pack.positions), attend)
+        if pack.experts is None:
+            return context
+        by_layer = pack.experts.reshape(len(pack), len(self.spec.routed), -1).swapaxes(0, 1)
+        own = {layer: row for row, layer in enumerate(self.spec.routed) if layer in self.layers}
+        replayed = self.device.tensor(np.ascontiguousarray(by_layer[list(own.values())]))
+        return context._replace(replayed=dict(zip(own, replayed, strict=True)))
 
     def decode(self, hidden: Tensor, context: Context) -> Tensor:
         """Runs all blocks, with each residual add fused into the next norm to save a launch."""

@@ -1,7 +1,7 @@
 """One tp rank's part of a sublayer, and the two dense kinds: attention and SwiGLU."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -17,6 +17,8 @@ from runtime.model.rope import Rotations
 from search.plan.model.sublayers import Attention, Sublayer
 
 Step = Callable[[Tensor], Tensor]
+# Hears of a layer's routing: its number, fp32 logits [tokens, experts] and choices [tokens, top_k].
+Observer = Callable[[int, Tensor, Tensor], None]
 
 
 class Context(NamedTuple):
@@ -30,6 +32,9 @@ class Context(NamedTuple):
     reads: Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
     # A decode step may be captured, so no shape may depend on a value.
     decoding: bool = False
+    # Routing replay: by layer, the experts to take, [tokens, top_k].
+    replayed: Mapping[int, Tensor] = {}
+    observers: tuple[Observer, ...] = ()
 
 
 class ParallelSublayer(ABC):

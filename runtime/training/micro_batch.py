@@ -8,6 +8,8 @@ from torch import Tensor
 from runtime.errors import algorithm_backward
 from runtime.loss_head import LossHead
 from runtime.model.stage import Stage
+from runtime.training.balancing import BalancingLoss
+from runtime.training.expert_load import ExpertLoad
 from search.plan.batching import Unit
 
 
@@ -21,10 +23,17 @@ class MicroBatch:
     """
 
     def __init__(
-        self, stage: Stage, loss_head: LossHead, units: Sequence[Unit], *, recompute: int
+        self,
+        stage: Stage,
+        loss_head: LossHead,
+        units: Sequence[Unit],
+        *,
+        recompute: int,
+        load: ExpertLoad | None = None,
+        balancing: BalancingLoss | None = None,
     ) -> None:
         self._stage, self._loss_head, self._units = stage, loss_head, units
-        self._recomputed = stage.layers[:recompute]
+        self._recomputed, self._load, self._balancing = stage.layers[:recompute], load, balancing
         self.pack = loss_head.pack(stage, units)
         # Each layer's input and output.
         self._activations: list[tuple[Tensor, Tensor]] = []
@@ -33,12 +42,16 @@ class MicroBatch:
 
     def forward(self, hidden: Tensor | None) -> Tensor:
         """From [tokens, hidden] to the same. The first stage gets None, and embeds the tokens."""
-        self._context = self._stage.context_of(self.pack)
+        balancing = self._balancing.observers(self.pack) if self._balancing else ()
+        self._context = self._stage.context_of(self.pack)._replace(observers=balancing)
+        # The load is counted here, and not again when a layer is recomputed.
+        counting = self._load.observers(self.pack) if self._load else ()
+        context = self._context._replace(observers=balancing + counting)
         hidden = self._stage.receive(self.pack) if hidden is None else hidden
         for block in self._stage.blocks:
             with torch.set_grad_enabled(block.layer not in self._recomputed):
                 x = hidden.detach().requires_grad_()
-                hidden = block(x, self._context)
+                hidden = block(x, context)
                 self._activations.append((x, hidden))
         return hidden.detach()
 

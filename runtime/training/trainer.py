@@ -13,6 +13,8 @@ from runtime.distributed.mesh import Mesh
 from runtime.loss_head import LossHead
 from runtime.model.stage import Stage
 from runtime.model.weights import Weights
+from runtime.training.balancing import BalancingLoss
+from runtime.training.expert_load import ExpertLoad
 from runtime.training.gradients import Gradients
 from runtime.training.idle_pass import IdlePass
 from runtime.training.micro_batch import MicroBatch
@@ -60,8 +62,9 @@ class Trainer:
         """
         gradients = Gradients(self._weights, self._mesh)
         stage = Stage(self._weights, self._mesh, gradients.flat)
+        load = ExpertLoad(stage) if stage.spec.experts else None
         updates = [
-            self._update(stage, gradients, loss_head, minibatch, lr, counted)
+            self._update(stage, gradients, loss_head, minibatch, lr, counted, load)
             for _ in range(self._settings.epochs)
             for minibatch, counted in zip_longest(minibatches, skipped, fillvalue=())
         ]
@@ -70,9 +73,10 @@ class Trainer:
                 f"the last {self._skips} gradients were not finite. "
                 "None was applied. Lower train.lr, and check the scale of the rewards and the loss."
             )
-        applied = [update for update in updates if update] or [(math.nan, math.nan)]
-        loss, norm = (sum(values) / len(values) for values in zip(*applied, strict=True))
-        return {"loss": loss, "grad_norm": norm, "lr": lr, "skipped_updates": updates.count(None)}
+        applied = [each for each in updates if each] or [{"loss": math.nan, "grad_norm": math.nan}]
+        metrics = {name: sum(each[name] for each in applied) / len(applied) for name in applied[0]}
+        metrics |= load.metrics() if load else {}
+        return metrics | {"lr": lr, "skipped_updates": updates.count(None)}
 
     def _update(
         self,
@@ -82,8 +86,11 @@ class Trainer:
         minibatch: Minibatch,
         lr: float,
         skipped: Minibatch,
-    ) -> tuple[float, float] | None:
-        """One update. Returns the loss and the gradient's norm, or None if it was skipped."""
+        load: ExpertLoad | None,
+    ) -> dict[str, float] | None:
+        """One update. Returns its losses and the gradient's norm, or None if it was skipped."""
+        coef = self._settings.router_aux_loss_coef
+        balancing = BalancingLoss(stage, loss_head, minibatch, coef) if load and coef else None
         gradients.reset()
         tp, parts = self._mesh.layout.tp, self._mesh.region.parts
         rule = Recomputation.of(stage.spec, tp, len(stage.layers), self._keep_tokens, parts)
@@ -91,7 +98,9 @@ class Trainer:
         for units, longest in agree_on_passes(self._mesh, minibatch):
             recompute = int(rule.recomputed(longest))
             batches.append(
-                MicroBatch(stage, loss_head, units, recompute=recompute)
+                MicroBatch(
+                    stage, loss_head, units, recompute=recompute, load=load, balancing=balancing
+                )
                 if units
                 else IdlePass(stage, recompute=recompute)
             )
@@ -117,4 +126,5 @@ class Trainer:
         norm = math.sqrt(squares) / count
         clip = min(1.0, (self._settings.max_grad_norm or math.inf) / (norm + 1e-6))
         self.optimizer.update(gradients.flat, clip / count, lr)
-        return loss / count, norm
+        metrics = {"loss": loss / count, "grad_norm": norm}
+        return metrics | {"router_aux_loss": balancing.value} if balancing else metrics

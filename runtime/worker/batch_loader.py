@@ -62,7 +62,7 @@ class BatchLoader:
         # A key with one value a row serves all that row's samples.
         sources = {
             key: [n // (each // graph.samples_per_row(key)) for n in self.sample_ids]
-            for key in ([call.response] if tokens_only else call.inputs)
+            for key in (call.token_keys if tokens_only else call.inputs)
         }
         stored = {
             key: dict(zip(at, self._holders(key), strict=True))

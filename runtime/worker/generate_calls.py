@@ -21,7 +21,7 @@ from runtime.model.stage import Stage
 from runtime.transport.requests import Reply, Request, RolloutId
 from runtime.worker.batch_loader import BatchLoader
 from runtime.worker.rollout_store import RolloutStore
-from search.plan.graph import Call
+from search.plan.graph import EXPERTS, GENERATED, Call
 from search.plan.placement import Placement
 
 
@@ -65,11 +65,12 @@ class GenerateCalls:
             partial(self._report, share_of) if stage.mesh.keeps_results else None,
             stop=stop,
             max_prompt_tokens=longest,
+            records=call.records,
         )
         if not stage.mesh.keeps_results:
             return Reply()
         advances = [
-            self.rollouts.put(RolloutId(step, call.name), _answers(own))
+            self.rollouts.put(RolloutId(step, call.name), _answers(own, records=call.records))
             for step, own in by_step.items()
         ]
         return Reply(advances=advances, totals={"preemptions": preemptions})
@@ -113,10 +114,14 @@ class GenerateCalls:
         if call.name in request.holders:
             holders = dict(zip(share.sample_ids, request.holders[call.name], strict=True))
             key, readers = RolloutId(request.step, call.name), mesh.layout.replica(mesh.dp_rank)
-            begun = self.rollouts.fetch(key, holders, readers)
+            begun = self.rollouts.fetch(key, holders, readers, GENERATED)
             for each in sequences:
                 each.tokens = begun["tokens"][each.sample].tolist()
                 each.logprobs = begun["logprobs"][each.sample].tolist()
+            if call.records and mesh.keeps_results:
+                records = self.rollouts.fetch(key, holders, [mesh.network.rank], [EXPERTS])
+                for each in sequences:
+                    each.experts = records[EXPERTS][each.sample]
         return sequences
 
     def _sampling(self, call: Call, request: Request, vocab: int) -> SamplingParams:
@@ -128,8 +133,9 @@ class GenerateCalls:
         )
 
 
-def _answers(sequences: Sequence[sequence.Sequence]) -> Answers:
-    return {
+def _answers(sequences: Sequence[sequence.Sequence], *, records: bool = False) -> Answers:
+    experts = {EXPERTS: {each.sample: each.experts for each in sequences}} if records else {}
+    return experts | {
         "tokens": {each.sample: np.array(each.tokens, np.int32) for each in sequences},
         "logprobs": {each.sample: np.array(each.logprobs, np.float32) for each in sequences},
         "ended": {each.sample: np.array([each.ended]) for each in sequences},

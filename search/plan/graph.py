@@ -19,6 +19,8 @@ RESPONSE_MASK = "response_mask"
 RESPONSES_PER_ROW = {"prompts": 0, "completions": 1, "pairs": 2}
 # The outputs of a generate call.
 GENERATED = ("tokens", "logprobs", "ended")
+# And with routing replay, this one.
+EXPERTS = "experts"
 
 
 class HeadKind(StrEnum):
@@ -85,6 +87,8 @@ class Call:
     correction: Correction | None = None
     # A train call skips a sample if the one key is zero, or the two are equal (`skipping.py`).
     skips_by: tuple[str, ...] = ()
+    # The key of the experts that it takes in place of its routers' choice (`routing_replay.py`).
+    replays: str | None = None
     # The filter whose rows it gets, and whether it also lacks the single samples that that drops.
     filtered_by: str | None = None
     drops_samples: bool = False
@@ -115,16 +119,26 @@ class Call:
         """Whether it writes a new version of its model's weights."""
         return self.kind in (Kind.TRAIN, Kind.EMA)
 
+    @property
+    def records(self) -> bool:
+        """Whether it generates, and notes each token's experts for other calls to replay."""
+        return self.kind is Kind.GENERATE and EXPERTS in self.writes.values()
+
     def follows(self, update: "Call") -> bool:
         """Whether it reads weights that `update` changes."""
         return self.model == update.model and not self.base_only
+
+    @property
+    def token_keys(self) -> tuple[str, ...]:
+        """The keys that a model's layers need, as against its head."""
+        return (self.response, self.replays) if self.replays else (self.response,)
 
     @property
     def inputs(self) -> tuple[str, ...]:
         """The keys that must exist before it starts."""
         if self.kind is Kind.GENERATE or not self.takes_samples:
             return self.reads
-        return tuple(dict.fromkeys((self.response, *self.reads)))
+        return tuple(dict.fromkeys((*self.token_keys, *self.reads)))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,6 +15,7 @@ from search.plan.graph import GENERATED, RESPONSE, RESPONSES_PER_ROW, Call, Grap
 from search.plan.held_out import HeldOutBatching
 from search.plan.optional_calls import needed_calls
 from search.plan.reward_calls import expand_reward, reward_weights
+from search.plan.routing_replay import with_routing_replay
 from search.plan.skipping import with_skipping
 from search.plan.staleness import Staleness
 
@@ -71,7 +72,8 @@ def build_graph(config: Config, *, retokenize: bool = False) -> Graph:
         graph = replace(graph, staleness=_staleness(config))
     # The graph is checked as it was written, so that errors name only what the user knows.
     group = config.generation.samples_per_prompt
-    graph = _count_samples(decouple(_count_samples(graph, group), config), group)
+    graph = decouple(_count_samples(graph, group), config)
+    graph = _count_samples(with_routing_replay(graph, config), group)
     if not config.train.steps:
         return held_out_graph(graph, config)
     _check_sizes(graph, config)
@@ -94,6 +96,7 @@ def held_out_graph(graph: Graph, config: Config) -> Graph:
         staleness=Staleness(),
         left_out=graph.left_out | {n: call for n, call in graph.calls.items() if n not in calls},
     )
+    held_out = with_routing_replay(held_out, config)
     return _count_samples(held_out, HeldOutBatching.of(config, graph).group)
 
 

@@ -40,6 +40,7 @@ def with_skipping(graph: Graph, config: Config) -> Graph:
                 continue
             raise InputError(f"{_WHERE}.{name}: {problem}.")
         has_gradient = any_is_set(entry.unless, config, f"{_WHERE}.{name}.unless")
+        has_gradient |= config.train.router_aux_loss_coef > 0
         # A model's scores tie by the luck of rounding, so the plan would decide what is skipped.
         if config.train.skip_zero_advantages and not has_gradient and not graph.reward_models:
             calls[name] = replace(calls[name], skips_by=keys)

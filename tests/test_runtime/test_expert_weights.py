@@ -119,7 +119,11 @@ FUSED = "model.layers.2.mlp.experts.down_proj"
         (False, lambda t: {n: v for n, v in t.items() if n != EXPERT}, f"lacks {EXPERT}, which"),
         (False, lambda t: t | {EXPERT: t[EXPERT][1:]}, rf"{EXPERT} .* has the shape \[23, 48\]"),
         (False, lambda t: t | {EXPERT: t[EXPERT].to(torch.int8)}, "is quantized"),
-        (False, lambda t: t | {EXPERT.replace("3", "5"): torch.zeros(24, 48)}, "5.up_proj.*no place"),
+        (
+            False,
+            lambda t: t | {EXPERT.replace("3", "5"): torch.zeros(24, 48)},
+            "5.up_proj.*no place",
+        ),
         (False, lambda t: t | {FUSED: torch.zeros(5, 48, 24)}, f"holds {FUSED}, for which"),
         (True, lambda t: t | {FUSED: t[FUSED].mT.contiguous()}, r"implies \[5, 48, 24\]"),
         (
@@ -147,7 +151,9 @@ def test_fused_experts_under_mixtrals_own_name_are_read_as_transformers_reads_th
 
 
 @pytest.mark.parametrize(
-    "form", [pytest.param(form, marks=[soak] * (n in (0, 3))) for n, form in enumerate(FORMS)], ids=str
+    "form",
+    [pytest.param(form, marks=[soak] * (n in (0, 3))) for n, form in enumerate(FORMS)],
+    ids=str,
 )
 def test_an_export_is_the_trained_model_in_its_sources_form(ranks, saved, tmp_path, form):
     keys = {**SFT, "models.actor.path": saved[form], "train.lr": 1e-2}

@@ -66,7 +66,24 @@ def explaining_os_errors() -> Iterator[None]:
 def find_specs(config: Config) -> dict[str, ModelSpec]:
     """Reads only each model's config.json."""
     graph = build_graph(config)
-    return {name: find_model(config, name, Need.CONFIG).spec for name in graph.models}
+    specs = {name: find_model(config, name, Need.CONFIG).spec for name in graph.models}
+    _check_routing(config, graph, specs)
+    return specs
+
+
+def _check_routing(config: Config, graph: Graph, specs: dict[str, ModelSpec]) -> None:
+    for call in graph.calls.values():
+        if call.records and call.model and not specs[call.model].experts:
+            raise InputError(
+                f"generation.routing_replay needs a mixture of experts, and the {call.model} is "
+                "dense. Set it to false."
+            )
+    trained = [specs[model] for model in graph.trained]
+    if config.train.router_aux_loss_coef and trained and not any(each.experts for each in trained):
+        raise InputError(
+            f"train.router_aux_loss_coef needs a mixture of experts, and {graph.name} trains none. "
+            "Set it to 0."
+        )
 
 
 def find_model(config: Config, name: str, need: Need) -> FoundModel:

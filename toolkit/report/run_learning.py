@@ -16,6 +16,7 @@ from toolkit.run_folder.scores import HEADLINES, Score, Scores, headline, scores
 _USUAL = (
     *("reward", "accuracy", "margin", "kl", "loss", "critic_loss", "grad_norm", "entropy"),
     *("clip_share", "response_length", "cut_off_share"),
+    *("expert_load_max", "idle_expert_share", "router_aux_loss"),
 )
 _NOT_LEARNING = re.compile(
     "step|format|(predicted_)?step_seconds|tokens_per_second|peak_memory_gb|realloc_bytes|seconds/.*"

@@ -98,9 +98,14 @@ class ModelSpec:
         return min(sublayer.max_tp for sublayer in self.sublayers)
 
     @cached_property
+    def routed(self) -> dict[int, Experts]:
+        """The layers that have experts, by their numbers."""
+        return {n: each.mlp for n, each in enumerate(self.layers) if isinstance(each.mlp, Experts)}
+
+    @cached_property
     def experts(self) -> Experts | None:
         """Those of the first layer that has any."""
-        return next((each for each in self.sublayers if isinstance(each, Experts)), None)
+        return next(iter(self.routed.values()), None)
 
     @property
     def rope(self) -> Rope | None:
