@@ -61,15 +61,16 @@ def outcomes(folder: Path) -> dict[str, Measured]:
 def report(folders: list[Path]) -> None:
     groups = {False: Errors(), True: Errors()}
     for folder in folders:
-        print(f"\n{folder.name:22} measured predicted   error  vs search   each round's error")
+        print(f"\n{folder.name:24} measured predicted   error  vs search   each round's error")
         for workload, scenario in WORKLOADS.items():
             errors = groups[scenario.held_out]
             rounds = [outcomes(each) for each in sorted(folder.glob(f"time-*/{workload}"))]
             _show_times(workload, [each for each in rounds if "search" in each], errors)
             _show_memory(workload, folder, errors)
     for held_out, errors in groups.items():
-        print("\nHeld-out workloads:" if held_out else "\nThe estimator's own workloads:")
-        _sum_up(errors)
+        if errors != Errors():
+            print("\nHeld-out workloads:" if held_out else "\nThe estimator's own workloads:")
+            _sum_up(errors)
 
 
 def _sum_up(errors: Errors) -> None:
@@ -91,7 +92,7 @@ def _show_times(workload: str, rounds: list[dict[str, Measured]], errors: Errors
         error = median(run.error for run in runs)
         ratios.append(median(each[name].seconds / each["search"].seconds for each in rounds))
         print(
-            f"{workload:10} {name:11} {median(run.seconds for run in runs):7.3f} s "
+            f"{workload:12} {name:11} {median(run.seconds for run in runs):7.3f} s "
             f"{median(run.plan.predicted.step_seconds for run in runs):7.3f} s {error:+7.1%} "
             f"{ratios[-1]:9.2f}×   {' '.join(f'{run.error:+.0%}' for run in runs)}"
         )
@@ -100,7 +101,7 @@ def _show_times(workload: str, rounds: list[dict[str, Measured]], errors: Errors
             errors.runs.extend(own)
             errors.pairs.append(error)
     if ratios:
-        print(f"{'':10} the search is {1 / min(ratios) - 1:.1%} over the fastest")
+        print(f"{'':12} the search is {1 / min(ratios) - 1:.1%} over the fastest")
 
 
 def _show_memory(workload: str, folder: Path, errors: Errors) -> None:
@@ -108,8 +109,11 @@ def _show_memory(workload: str, folder: Path, errors: Errors) -> None:
         return
     margins = {each.name: each.margin for each in weighed.values()}
     errors.margins.extend(margins.values())
-    print(f"{workload:10} memory: {', '.join(f'{n} {m:+.1%}' for n, m in margins.items())}")
+    sizes = (f"{n} {1e3 * weighed[n].memory_gb:.1f} MB {each:+.1%}" for n, each in margins.items())
+    print(f"{workload:12} memory: {', '.join(sizes)}")
+    if not (folder / "limited").exists():
+        return
     limit = weighed["search"].memory_gb * LIMIT_SHARE
     tight = outcomes(folder / "limited" / workload).get("search")
     result = f"it peaks at {tight.memory_gb:.4f}" if tight else "no plan fits"
-    print(f"{'':10} under a limit of {limit:.4f} GB {result}")
+    print(f"{'':12} under a limit of {limit:.4f} GB {result}")

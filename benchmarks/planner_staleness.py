@@ -191,8 +191,8 @@ def show_published() -> None:
         planners = {"their layouts": partial(as_published, runs=runs), "searched": searched}
         notes = {}
         for (name, plan), spread in product(planners.items(), _ASSUMED_SPREADS):
-            first = plan(_published_keys(model, together, spread)).predicted
-            second = plan(f"{_published_keys(model, apart, spread)} generation.lag=1").predicted
+            first = plan(published_keys(model, together, spread)).predicted
+            second = plan(f"{published_keys(model, apart, spread)} generation.lag=1").predicted
             rows[row := f"{name}, spread {spread:g}"] = [first.step_seconds, second.step_seconds]
             notes[row] = f"{first.seconds['actor_gen'] / first.step_seconds:11.0%}"
         print(f"\n{model}, on {together.gpus} and {apart.gpus} GPUs")
@@ -204,7 +204,7 @@ def show_published() -> None:
             )
 
 
-def _published_keys(model: str, run: NemoRun, spread: float) -> str:
+def published_keys(model: str, run: NemoRun, spread: float) -> str:
     job = GrpoJob(model, run.gpus, 64, 32, 4, 4096 - _ASSUMED_PROMPT)
     mean = min(
         range(run.mean_tokens, 3 * run.mean_tokens, 10),

@@ -9,6 +9,7 @@ from typing import Any
 
 from conf.compose import compose
 from search.plan.graph import Graph, Kind
+from search.plan.plan import NAMED_PLANS
 from toolkit.inputs.check import Checked, check_inputs
 from toolkit.inputs.models import SHAPES, TINY
 
@@ -29,6 +30,20 @@ MODELS = {
     "qwen3": _model("qwen3", 320, 896, 5, 8, 2, 6000, head_dim=64),
     "qwen2": _model("qwen2", 224, 1120, 7, 7, 1, 3000),
     "smollm3": _model("smollm3", 256, 640, 8, 8, 2, 12000, pad_token_id=0),
+    # Its first layer is dense.
+    "qwen3-moe": _model(
+        "qwen3_moe",
+        *(256, 768, 4, 8, 4, 4096),
+        head_dim=32,
+        num_experts=16,
+        num_experts_per_tok=4,
+        moe_intermediate_size=192,
+        mlp_only_layers=[0],
+    ),
+    # Two ranks divide its 5 experts unevenly.
+    "mixtral": _model(
+        "mixtral", 192, 512, 4, 6, 2, 3000, num_local_experts=5, num_experts_per_tok=2
+    ),
 }
 
 
@@ -41,6 +56,7 @@ class Scenario:
     keys: str
     # It came after the estimator's constants were set. Never tune one on it.
     held_out: bool = False
+    plans: tuple[str, ...] = (*NAMED_PLANS, "one-device", "dp", "pp", "mixed")
 
 
 WORKLOADS = {
@@ -67,18 +83,39 @@ WORKLOADS = {
         held_out=True,
     ),
 }
+_GRPO, _LORA = "train.batch_size=4 generation.samples_per_prompt=4", "models.actor.lora_rank=8"
+# Experts, LoRA, sequence parallelism and the host optimizer.
+KINDS = {
+    "grpo-experts": Scenario(
+        "grpo", "qwen3-moe", (48, 16), _GRPO, plans=("search", "one-device", "tp", "ep")
+    ),
+    "dpo-experts": Scenario(
+        "dpo", "mixtral", None, "train.batch_size=6", plans=("search", "tp", "ep", "pp")
+    ),
+    "grpo-lora": Scenario(
+        "grpo", "untied", (48, 16), f"{_GRPO} {_LORA}", plans=("search", "one-device", "tp")
+    ),
+    "sft-memory": Scenario(
+        "sft", "untied", (64, 448), "train.batch_size=2", plans=("search", "sequence", "host")
+    ),
+}
+WORKLOADS |= KINDS
 # By the kind of call.
 BY_HAND: dict[str, dict[Kind, dict[str, int]]] = {
     "one-device": {kind: {} for kind in Kind},
     "dp": {kind: {"dp": 2} for kind in Kind},
     "pp": {kind: {"pp": 2} for kind in Kind},
+    "tp": {kind: {"tp": 2} for kind in Kind},
+    "ep": {kind: {"dp": 2, "ep": 2} for kind in Kind},
+    "sequence": {Kind.TRAIN: {"tp": 2, "sequence_parallel": True}},
+    "host": {Kind.TRAIN: {"dp": 2, "host_optimizer": True}},
     "mixed": {
         Kind.GENERATE: {"dp": 2},
         Kind.INFER: {"first_device": 1, "offload": True},
         Kind.TRAIN: {"pp": 2, "recompute": True, "micro_batch_tokens": 160},
     },
 }
-PLANS = ("search", "heuristic", "uniform", "split", *BY_HAND)
+PLANS = (*NAMED_PLANS, *BY_HAND)
 
 
 def checked_job(name: str, folder: Path, keys: list[str]) -> Checked:

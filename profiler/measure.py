@@ -136,12 +136,8 @@ class Profiler:
         tp = self.request.traffic(profile, spec, layout.tp)
         ep = EpTraffic(Traffic(profile.network, layout, per_node), spec, profile, even=True)
         meter = self.across_nodes if size > per_node else self.meter
-        return (
-            Mesh(self.world.network, own),
-            grid_for(profile, spec, tp),
-            meter,
-            LayerTraffic(tp, ep),
-        )
+        mesh = Mesh(self.world.network, own)
+        return mesh, grid_for(profile, spec, tp), meter, LayerTraffic(tp, ep)
 
     def _report(self, news: str) -> None:
         if self.world.rank == 0:
