@@ -2,8 +2,11 @@
 
 import json
 
+from search.plan.model.lora import Lora
+from search.plan.model.reading import read_spec
 from tests.support import models
 from tests.support.references import PROMPTS, tokens
+from toolkit.inputs.peft_config import PeftConfig
 
 PAIRS = [
     {"prompt": prompt, "chosen": "lkjihgfed"[2 * n :], "rejected": "ab" * n + "c"}
@@ -77,3 +80,19 @@ def dpo_loss(model, beta=0.1):
     with torch.no_grad(), model.disable_adapter():
         reference = margins()
     return -torch.nn.functional.logsigmoid(beta * (margins() - reference)).mean()
+
+
+def adapted_weights(mesh, base, adapter=None, seed=0, **options):
+    """With a PEFT adapter, or with a new one of these options."""
+    from runtime.model.adapter_start import AdapterStart
+    from runtime.model.loading import fill
+    from runtime.model.peft_files import AdapterFile
+    from runtime.model.pretrained import Pretrained
+    from runtime.model.weights import Weights
+
+    spec, files = read_spec(base), Pretrained(base)
+    spec = spec.with_lora(PeftConfig.read(adapter).lora(spec) if adapter else Lora(**options))
+    weights = Weights(spec, mesh.layout, mesh.network.rank, mesh.device)
+    start = AdapterStart(files, adapter and AdapterFile(adapter), seed)
+    fill(weights.flat, weights.arrangement, start, base=files)
+    return weights

@@ -106,9 +106,8 @@ def gradients(weights, mesh, readout, batches):
     passes = [MicroBatch(stage, readout, units, recompute=False) for units in batches]
     one_forward_one_backward(stage, passes, buffer.start_reduce)
     total, count = sum(each.loss for each in passes).tolist()
-    views = {
-        name: weights.arrangement.view(buffer.flat, name) for name in weights.arrangement.slices
-    }
+    trained = (name for name, each in weights.arrangement.slices.items() if each.param.trainable)
+    views = {name: weights.arrangement.view(buffer.flat, name) for name in trained}
     return total / count, {name: view.cpu() / count for name, view in views.items()}
 
 

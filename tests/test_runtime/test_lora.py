@@ -4,8 +4,6 @@ import numpy as np
 import pytest
 import torch
 
-from search.plan.model.lora import Lora
-from search.plan.model.reading import read_spec
 from tests.support import lora, models, stages
 from tests.support.runs import assert_same_result, at, difference, train
 
@@ -106,21 +104,9 @@ def test_ppo_with_new_adapters_gives_one_result_on_all_plans(ranks, base, tmp_pa
         assert_same_result(train(ranks, tmp_path / str(n), keys, plan), alone, ["actor", "critic"])
 
 
-def new_adapter(base, mesh, seed=0, **options):
-    from runtime.model.adapter_start import AdapterStart
-    from runtime.model.loading import fill
-    from runtime.model.pretrained import Pretrained
-    from runtime.model.weights import Weights
-
-    weights = Weights(read_spec(base).with_lora(Lora(**options)), mesh.layout, 0, mesh.device)
-    files = Pretrained(base)
-    fill(weights.flat, weights.arrangement, AdapterStart(files, None, seed), base=files)
-    return weights
-
-
 def test_a_new_adapter_is_drawn_as_peft_draws_it(base):
     mesh = stages.local_mesh()
-    weights, other = (new_adapter(base, mesh, seed, rank=64) for seed in (0, 1))
+    weights, other = (lora.adapted_weights(mesh, base, seed=seed, rank=64) for seed in (0, 1))
     for name, piece in weights.arrangement.slices.items():
         values = weights.arrangement.view(weights.flat, name)
         if "lora_A" in name:
@@ -156,7 +142,7 @@ def one_pass(weights, mesh):
 def test_frozen_weights_cost_no_gradient_and_keep_no_input(base):
     mesh = stages.local_mesh()
     size, kept, flops = one_pass(stages.load_weights(base, mesh), mesh)
-    lean = one_pass(new_adapter(base, mesh, rank=1, targets=("q_proj",)), mesh)
+    lean = one_pass(lora.adapted_weights(mesh, base, rank=1, targets=("q_proj",)), mesh)
     tokens, layers, hidden, width = 6, 3, 48, 70
     assert lean[0] < size / 100
     assert kept - lean[1] >= tokens * layers * (2 * hidden + width)  # The inputs of o, up and down.

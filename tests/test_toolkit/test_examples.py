@@ -23,8 +23,9 @@ def test_three_stages_each_read_the_last_ones_export(tmp_path):
 
 
 @pytest.mark.soak
-def test_smollm2_learns_to_write_short_definitions(tmp_path):
-    example = ("--config-dir", "examples/short_definitions", "--config-name", "definitions")
+@pytest.mark.parametrize("name", ["definitions", "definitions_lora"])
+def test_smollm2_learns_to_write_short_definitions(tmp_path, name):
+    example = ("--config-dir", "examples/short_definitions", "--config-name", name)
     launch(*example, f"run_dir={tmp_path}", cwd=ROOT)
     scores = [line["reward"] for line in lines(tmp_path / "eval.jsonl")]
     assert scores[0] < 0.3 and scores[-1] > 0.85
