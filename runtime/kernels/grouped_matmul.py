@@ -20,18 +20,28 @@ class GroupedMatmul(NamedTuple):
 
 
 def multiply(
-    x: Tensor, weight: Tensor, groups: TokenDispatch, *, gathers: bool = False, gated: bool = False
+    x: Tensor,
+    weight: Tensor,
+    groups: TokenDispatch,
+    *,
+    gathers: bool = False,
+    gated: bool = False,
+    plus: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
     """`x @ weight[g].T` for each group, as [rows, outputs]; if `gated`, the SwiGLU of that.
 
     `weight` is [groups, outputs, inputs], with any strides: its transpose gives x's gradient.
+    `plus` is the rows and the weight of a second product, LoRA's, which is added before SwiGLU.
     """
     if groups.static and len(groups.sources):
         y = _padded(groups.copy_rows(x) if gathers else x, weight, groups)
+        y = y + _padded(*plus, groups) if plus else y
     else:
         y = x.new_zeros(len(groups.sources), weight.shape[1])
         for group, rows, inputs in _each_group(x, groups, gathers):
             torch.mm(inputs, weight[group].t(), out=y[rows])
+            if plus:
+                y[rows].addmm_(plus[0][rows], plus[1][group].t())
     return swiglu(y) if gated else y
 
 

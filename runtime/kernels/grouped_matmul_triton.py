@@ -51,7 +51,13 @@ _ATOMIC = False
 
 
 def multiply(
-    x: Tensor, weight: Tensor, groups: TokenDispatch, *, gathers: bool = False, gated: bool = False
+    x: Tensor,
+    weight: Tensor,
+    groups: TokenDispatch,
+    *,
+    gathers: bool = False,
+    gated: bool = False,
+    plus: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
     (count, outputs, inputs), rows = weight.shape, len(groups.sources)
     out = x.new_empty(rows, outputs // 2 if gated else outputs)
@@ -61,11 +67,17 @@ def multiply(
     sizes = (_FP32_TILE if x.element_size() == 4 else chosen).constants(None, outputs, inputs)
     # Each group may end in a tile that is not full.
     row_tiles = min(rows, rows // sizes["HEIGHT"] + count)
+    low, second = (plus[0].contiguous(), plus[1]) if plus else (None, None)
+    rank = 0 if low is None else low.shape[1]
     launch(
         _multiply,
         (row_tiles * triton.cdiv(outputs, sizes["WIDTH"]),),
         *(x.contiguous(), weight, groups.offsets, groups.sources if gathers else None, out),
-        *(count, outputs, inputs, *weight.stride()),
+        *(low, second, count, outputs, inputs),
+        STRIDES=weight.stride(),
+        RANK=rank,
+        SECOND_STRIDES=None if second is None else second.stride(),
+        RANK_DEPTH=min(max(triton.next_power_of_2(rank), MIN_DOT), sizes["DEPTH"]),
         PADDED_GROUPS=max(_USUAL_GROUPS, triton.next_power_of_2(count)),
         GATED=gated,
         **sizes,
@@ -100,6 +112,34 @@ def _in_bands(index: tl.tensor, down: tl.tensor, across: tl.tensor) -> tuple[tl.
     return top + within % height, within // height
 
 
+@triton.jit
+def _add_product(
+    total: tl.tensor,
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    row: tl.tensor,
+    rows: tl.tensor,
+    group: tl.tensor,
+    output: tl.tensor,
+    outputs: tl.tensor,
+    STRIDES: tl.constexpr,
+    INPUTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """Adds one tile of `x @ weight[group].T`. `rows` and `outputs` are its masks."""
+    inner = tl.arange(0, DEPTH)
+    x_ptrs = x_ptr + row.to(tl.int64)[:, None] * INPUTS + inner[None, :]
+    weight_ptrs = weight_ptr + group.to(tl.int64) * STRIDES[0]
+    weight_ptrs += output.to(tl.int64)[None, :] * STRIDES[1] + inner[:, None] * STRIDES[2]
+    for first in range(0, INPUTS, DEPTH):
+        inside = (inner < INPUTS - first) | (INPUTS % DEPTH == 0)
+        x = tl.load(x_ptrs, rows & inside[None, :], 0.0)
+        total = dot(x, tl.load(weight_ptrs, outputs & inside[:, None], 0.0), total)
+        x_ptrs += DEPTH
+        weight_ptrs += DEPTH * STRIDES[2]
+    return total
+
+
 @triton.jit(do_not_specialize=["offsets_ptr", "groups"])
 def _multiply(
     x_ptr: tl.tensor,
@@ -107,12 +147,15 @@ def _multiply(
     offsets_ptr: tl.tensor,
     sources_ptr: tl.tensor,
     out_ptr: tl.tensor,
+    low_ptr: tl.tensor,
+    second_ptr: tl.tensor,
     groups: tl.tensor,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
-    GROUP_STRIDE: tl.constexpr,
-    OUTPUT_STRIDE: tl.constexpr,
-    INPUT_STRIDE: tl.constexpr,
+    STRIDES: tl.constexpr,
+    RANK: tl.constexpr,
+    SECOND_STRIDES: tl.constexpr,
+    RANK_DEPTH: tl.constexpr,
     PADDED_GROUPS: tl.constexpr,
     GATED: tl.constexpr,
     HEIGHT: tl.constexpr,
@@ -131,21 +174,17 @@ def _multiply(
         down, across = _in_bands(index, (stop - start + HEIGHT - 1) // HEIGHT, ACROSS)
         row = start + down * HEIGHT + tl.arange(0, HEIGHT)
         source = row if sources_ptr is None else tl.load(sources_ptr + row, row < stop, 0)
-        column, inner = across * WIDTH + tl.arange(0, WIDTH), tl.arange(0, DEPTH)
+        column = across * WIDTH + tl.arange(0, WIDTH)
         # Gates and their values take turns, so that each pair ends up in one thread's registers.
         output = column // 2 + column % 2 * (OUTPUTS // 2) if GATED else column
-        x_ptrs = x_ptr + source.to(tl.int64)[:, None] * INPUTS + inner[None, :]
-        weight_ptrs = weight_ptr + group.to(tl.int64) * GROUP_STRIDE
-        weight_ptrs += output.to(tl.int64)[None, :] * OUTPUT_STRIDE + inner[:, None] * INPUT_STRIDE
         rows = (row < stop)[:, None]
         columns = ((column < OUTPUTS) | (OUTPUTS % WIDTH == 0))[None, :]
-        total = tl.zeros((HEIGHT, WIDTH), tl.float32)
-        for first in range(0, INPUTS, DEPTH):
-            inside = (inner < INPUTS - first) | (INPUTS % DEPTH == 0)
-            x = tl.load(x_ptrs, rows & inside[None, :], 0.0)
-            total = dot(x, tl.load(weight_ptrs, columns & inside[:, None], 0.0), total)
-            x_ptrs += DEPTH
-            weight_ptrs += DEPTH * INPUT_STRIDE
+        total, place = tl.zeros((HEIGHT, WIDTH), tl.float32), (rows, group, output, columns)
+        if low_ptr is not None:
+            total = _add_product(
+                total, low_ptr, second_ptr, row, *place, SECOND_STRIDES, RANK, RANK_DEPTH
+            )
+        total = _add_product(total, x_ptr, weight_ptr, source, *place, STRIDES, INPUTS, DEPTH)
         y = total.to(out_ptr.dtype.element_ty)
         if GATED:
             # From rounded values, as in training, where the activation is a kernel of its own.

@@ -1,6 +1,6 @@
 """One linear layer of each of a rank's experts. As in `Linear`, gradients go straight into fp32."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,11 +9,25 @@ from runtime.devices.device import Device
 from runtime.kernels.dispatch import TokenDispatch
 
 
+class GroupedAdapter(NamedTuple):
+    """LoRA's term `scale * B A x` for each expert."""
+
+    # [experts, rank, inputs] and [experts, outputs, rank].
+    a: Tensor
+    b: Tensor
+    scale: float
+
+
 class GroupedLinear:
     """`weight` is [experts, outputs, inputs]. It makes no traffic."""
 
-    def __init__(self, weight: Tensor, device: Device) -> None:
-        self.weight, self._kernels = weight, device.kernels
+    def __init__(
+        self, weight: Tensor, device: Device, adapter: GroupedAdapter | None = None
+    ) -> None:
+        self.weight, self._adapter, self._kernels = weight, adapter, device.kernels
+        self._matmul = device.kernels.grouped_matmul
+        # It makes autograd call `backward`, if anything here trains.
+        self._trained = adapter.a if adapter else weight
 
     def __call__(
         self, x: Tensor, groups: TokenDispatch, *, gathers: bool = False, gated: bool = False
@@ -22,26 +36,44 @@ class GroupedLinear:
 
         If `gated`, it gives the SwiGLU of that.
         """
-        if not (torch.is_grad_enabled() and (x.requires_grad or self.weight.requires_grad)):
+        if not (torch.is_grad_enabled() and (x.requires_grad or self._trained.requires_grad)):
             return self.multiply(x, groups, gathers=gathers, gated=gated)
-        y = _GroupedAccumulating.apply(x, self.weight, self, groups, gathers)
+        y = _GroupedAccumulating.apply(x, self._trained, self, groups, gathers)
         return self._kernels.swiglu(y) if gated else y
 
     @torch.no_grad()
-    def multiply(self, x: Tensor, groups: TokenDispatch, **options: bool) -> Tensor:
+    def multiply(
+        self, x: Tensor, groups: TokenDispatch, *, gathers: bool = False, gated: bool = False
+    ) -> Tensor:
         """The same, with no graph."""
-        return self._kernels.grouped_matmul.multiply(x, self.weight, groups, **options)
+        plus = None
+        if adapter := self._adapter:
+            plus = self._low_rank(x, adapter.a, groups, gathers), adapter.b
+        return self._matmul.multiply(
+            x, self.weight, groups, gathers=gathers, gated=gated, plus=plus
+        )
 
     @torch.no_grad()
     def backward(
         self, x: Tensor | None, grad: Tensor, groups: TokenDispatch, gathers: bool
     ) -> Tensor:
-        """Adds to the weight's gradient, and returns that of `x`, which frozen weights ignore."""
-        matmul = self._kernels.grouped_matmul
+        """Adds to the parameters' gradients, and returns that of `x`, which only they need."""
+        plus, grad_product = None, grad
+        if adapter := self._adapter:
+            grad_product = self._low_rank(grad, adapter.b.mT, groups, False)
+            plus = grad_product, adapter.a.mT
         if x is not None:
-            matmul.accumulate(self.weight.grad, grad, x, groups, gathers=gathers)
-        grad_x = matmul.multiply(grad, self.weight.mT, groups)
+            self._matmul.accumulate(self._trained.grad, grad_product, x, groups, gathers=gathers)
+        if x is not None and adapter:
+            low = self._low_rank(x, adapter.a, groups, gathers)  # Cheap, so it was not kept.
+            self._matmul.accumulate(adapter.b.grad, grad, low, groups)
+        grad_x = self._matmul.multiply(grad, self.weight.mT, groups, plus=plus)
         return groups.sum_rows(grad_x, None) if gathers else grad_x
+
+    def _low_rank(self, x: Tensor, weight: Tensor, groups: TokenDispatch, gathers: bool) -> Tensor:
+        """A product of [rows, rank], times the adapter's scale."""
+        assert self._adapter
+        return self._matmul.multiply(x, weight, groups, gathers=gathers).mul_(self._adapter.scale)
 
 
 class _GroupedAccumulating(torch.autograd.Function):
@@ -49,12 +81,12 @@ class _GroupedAccumulating(torch.autograd.Function):
     def forward(
         ctx: Any,
         x: Tensor,
-        weight: Tensor,
+        trained: Tensor,
         linear: GroupedLinear,
         groups: TokenDispatch,
         gathers: bool,
     ) -> Tensor:
-        ctx.save_for_backward(x if weight.requires_grad else None)
+        ctx.save_for_backward(x if trained.requires_grad else None)
         ctx.linear, ctx.groups, ctx.gathers = linear, groups, gathers
         return linear.multiply(x, groups, gathers=gathers)
 
