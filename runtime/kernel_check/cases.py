@@ -13,7 +13,8 @@ from runtime.distributed.group import Group
 from runtime.kernels.dispatch import TokenDispatch, dispatch
 from runtime.kernels.rope import CacheWrite, QKNorm
 from runtime.kernels.sampling_params import SamplingParams
-from runtime.kernels.table import load
+from runtime.kernels.table import Kernels, load
+from runtime.model.grouped_linear import GroupedLinear
 from runtime.model.pack import pack
 from runtime.model.rope import rotation
 from search.plan.kernels import EXPERT_OPERATIONS, TWIN
@@ -194,27 +195,34 @@ class KernelCase:
         return lambda dispatch: [each for tokens in sizes for each in run(dispatch, tokens)]
 
     def grouped_matmul(self) -> Trial:
-        experts, hidden = self._experts, self.spec.hidden
+        """A rank's experts, as they run in generation and in training."""
+        experts = self._experts
         own = range(min(len(experts.own_experts(self.tp, self.tp_rank)), _GROUPS))
-        gate_up = self._random(len(own), 2 * experts.width, hidden).mul_(hidden**-0.5)
-        down = self._random(len(own), hidden, experts.width)
+        weights = {
+            p.role: self._random(len(own), *p.shape[1:]).mul_(p.shape[-1] ** -0.5)
+            for p in experts.params
+            if p.split
+        }
+
+        def run(linear: GroupedLinear, gathers: bool, tokens: int) -> list[Tensor]:
+            groups = dispatch(self._choices(tokens, min(experts.count, _GROUPS + 1)), own)
+            rows, (_, outputs, inputs) = len(groups.sources), linear.weight.shape
+            x = self._random(tokens if gathers else rows, inputs)
+            y = [linear.multiply(x, groups, gathers=gathers, gated=n) for n in {False, gathers}]
+            trains = x if linear.trained.grad is not None else None
+            grad_x = linear.backward(trains, self._random(rows, outputs), groups, gathers)
+            return [*_unpadded(groups, *y), *([grad_x] if gathers else _unpadded(groups, grad_x))]
 
         def trial(matmul: Any) -> list[Tensor]:
-            totals = [torch.zeros_like(each, dtype=torch.float32) for each in (gate_up, down)]
-            results = []
-            for tokens in self.loads:
-                groups = dispatch(self._choices(tokens, min(experts.count, _GROUPS + 1)), own)
-                x = self._random(tokens, hidden)
-                gated = matmul.multiply(x, gate_up, groups, gathers=True, gated=True)
-                results += _unpadded(groups, gated)
-                for weight, total in zip((gate_up, down), totals, strict=True):
-                    gathers, rows = weight is gate_up, len(groups.sources)
-                    grad = self._random(rows, weight.shape[1])
-                    inputs = x if gathers else self._random(rows, experts.width)
-                    y = matmul.multiply(inputs, weight, groups, gathers=gathers)
-                    results += _unpadded(groups, y, matmul.multiply(grad, weight.mT, groups))
-                    matmul.accumulate(total, grad, inputs, groups, gathers=gathers)
-            return results + totals
+            trained = [weights[p.role] for p in experts.params if p.split and p.trainable]
+            for each in trained:
+                each.grad_dtype = torch.float32
+                each.grad = torch.zeros_like(each, dtype=torch.float32)
+            kernels, results = replace(Kernels.of(), grouped_matmul=matmul), []
+            for role in ("gate_up", "down"):
+                linear = GroupedLinear.of(weights, role, experts.lora, kernels)
+                results += [y for n in self.loads for y in run(linear, role == "gate_up", n)]
+            return results + [each.grad for each in trained if each.grad is not None]
 
         return trial
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from runtime.model.loading import stored_rows
-from runtime.model.peft_files import AdapterFile
+from runtime.model.peft_files import AdapterFile, is_lora_b
 from runtime.model.pretrained import Pretrained
 from runtime.model.random_weights import RandomWeights
 from runtime.model.tensor_reader import StoredTensor
@@ -21,7 +21,10 @@ class AdapterStart:
 
     def read(self, piece: Slice, start: int, stop: int) -> Tensor:
         if self._file and (stored := self._file.find(piece)):
-            return _held(piece, stored)[start:stop]
+            tensors = list(stored.values())
+            if len(piece.param.shape) == 3:
+                return _of_experts(piece, tensors, start, stop)
+            return _held(piece, tensors[0])[start:stop]
         if piece.param.adapts:
             return self._new.read(piece, start, stop)
         if isinstance(self._base, RandomWeights):
@@ -32,5 +35,24 @@ class AdapterStart:
 
 def _held(piece: Slice, stored: StoredTensor) -> Tensor:
     """The flattened parameter. These are small, so they are read whole."""
-    whole = stored_rows(stored, range(stored.shape[0])).float()
+    whole = _whole(stored)
     return (whole.t() if piece.transposed else whole).flatten()
+
+
+def _of_experts(piece: Slice, tensors: list[StoredTensor], start: int, stop: int) -> Tensor:
+    """A part of the experts' flattened A or B, from any of `peft_forms`."""
+    experts, rows, columns = piece.param.shape
+    own = range(start // (rows * columns), -(-stop // (rows * columns)))
+    if parts := len(tensors) // experts:
+        # Two adapters are one of twice the rank, whose B is block-diagonal.
+        join = torch.block_diag if is_lora_b(piece) else lambda *each: torch.cat(each)
+        found = torch.stack([join(*map(_whole, tensors[n * parts :][:parts])) for n in own])
+    elif is_lora_b(piece):
+        found = _whole(tensors[0]).view(rows, columns, experts)[..., own].permute(2, 0, 1)
+    else:
+        found = stored_rows(tensors[0], range(own.start * rows, own.stop * rows)).float()
+    return found.flatten()[start - own.start * rows * columns :][: stop - start]
+
+
+def _whole(stored: StoredTensor) -> Tensor:
+    return stored_rows(stored, range(stored.shape[0])).float()

@@ -27,9 +27,11 @@ class ParallelExperts(ParallelSublayer):
         super().__init__(spec, layer, parameters, mesh)
         self._spec, self._ep, self._device = spec, mesh.ep, mesh.device
         self._region, self._exchange = mesh.region, TokenExchange(spec, mesh)
-        self._router = Router(spec, layer, self._tensors["router"], mesh.device)
-        self._gate_up = GroupedLinear(self._tensors["gate_up"], mesh.device)
-        self._down = GroupedLinear(self._tensors["down"], mesh.device)
+        self._router = Router(spec, layer, self._tensors, mesh.device)
+        self._gate_up, self._down = (
+            GroupedLinear.of(self._tensors, role, spec.lora, self._kernels)
+            for role in ("gate_up", "down")
+        )
 
     def steps(self, context: Context, *, graph_only: bool = False) -> Sequence[Step]:
         """The gates' gradient needs the experts' outputs, so `graph_only` saves only tp's sum."""

@@ -1,12 +1,14 @@
 """One linear layer of each of a rank's experts. As in `Linear`, gradients go straight into fp32."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from runtime.devices.device import Device
 from runtime.kernels.dispatch import TokenDispatch
+from runtime.kernels.table import Kernels
+from search.plan.model.lora import Adapters
 
 
 class GroupedAdapter(NamedTuple):
@@ -22,12 +24,23 @@ class GroupedLinear:
     """`weight` is [experts, outputs, inputs]. It makes no traffic."""
 
     def __init__(
-        self, weight: Tensor, device: Device, adapter: GroupedAdapter | None = None
+        self, weight: Tensor, kernels: Kernels, adapter: GroupedAdapter | None = None
     ) -> None:
-        self.weight, self._adapter, self._kernels = weight, adapter, device.kernels
-        self._matmul = device.kernels.grouped_matmul
+        self.weight, self._adapter, self._kernels = weight, adapter, kernels
+        self._matmul = kernels.grouped_matmul
         # It makes autograd call `backward`, if anything here trains.
-        self._trained = adapter.a if adapter else weight
+        self.trained = adapter.a if adapter else weight
+
+    @staticmethod
+    def of(
+        tensors: Mapping[str, Tensor], role: str, lora: Adapters | None, kernels: Kernels
+    ) -> "GroupedLinear":
+        """From a sublayer's tensors by role, with its adapter if it has one."""
+        adapter = None
+        if lora and f"{role}_lora_a" in tensors:
+            a, b = tensors[f"{role}_lora_a"], tensors[f"{role}_lora_b"]
+            adapter = GroupedAdapter(a, b, lora.scale)
+        return GroupedLinear(tensors[role], kernels, adapter)
 
     def __call__(
         self, x: Tensor, groups: TokenDispatch, *, gathers: bool = False, gated: bool = False
@@ -36,9 +49,9 @@ class GroupedLinear:
 
         If `gated`, it gives the SwiGLU of that.
         """
-        if not (torch.is_grad_enabled() and (x.requires_grad or self._trained.requires_grad)):
+        if not (torch.is_grad_enabled() and (x.requires_grad or self.trained.requires_grad)):
             return self.multiply(x, groups, gathers=gathers, gated=gated)
-        y = _GroupedAccumulating.apply(x, self._trained, self, groups, gathers)
+        y = _GroupedAccumulating.apply(x, self.trained, self, groups, gathers)
         return self._kernels.swiglu(y) if gated else y
 
     @torch.no_grad()
@@ -63,7 +76,7 @@ class GroupedLinear:
             grad_product = self._low_rank(grad, adapter.b.mT, groups, False)
             plus = grad_product, adapter.a.mT
         if x is not None:
-            self._matmul.accumulate(self._trained.grad, grad_product, x, groups, gathers=gathers)
+            self._matmul.accumulate(self.trained.grad, grad_product, x, groups, gathers=gathers)
         if x is not None and adapter:
             low = self._low_rank(x, adapter.a, groups, gathers)  # Cheap, so it was not kept.
             self._matmul.accumulate(adapter.b.grad, grad, low, groups)

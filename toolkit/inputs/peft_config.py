@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,9 @@ from conf.convert import convert
 from conf.errors import InputError
 from runtime.model.peft_files import ADAPTER_CONFIG
 from search.plan.model.config import read_json
+from search.plan.model.experts import GATE_UP, Experts
 from search.plan.model.lora import Lora, matches, shortest_targets
-from search.plan.model.spec import ModelSpec
+from search.plan.model.spec import ModelSpec, in_layer
 
 # These describe the file, or how its values were once drawn.
 _HARMLESS = {
@@ -27,6 +29,7 @@ _SUPPORTED: dict[str, tuple[object, ...]] = {
     "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),
 }
 # PEFT lists all three for any classifier.
+_MERGE = "Merge it into its base with PEFT's merge_and_unload, and name the merged model."
 _SCORE_HEADS = {"score", "classifier", "pre_classifier"}
 
 
@@ -45,6 +48,8 @@ class PeftConfig:
     exclude_modules: str | list[str] | None = None
     layers_to_transform: int | list[int] | None = None
     modules_to_save: list[str] | None = None
+    rank_pattern: dict[str, int] | None = None
+    alpha_pattern: dict[str, float] | None = None
 
     @staticmethod
     def read(folder: Path) -> "PeftConfig":
@@ -72,7 +77,7 @@ class PeftConfig:
 
     def lora(self, base: ModelSpec) -> Lora:
         """The same adapter in this project's terms. Targets that name nothing raise ValueError."""
-        given = [*_as_list(self.target_modules), *_as_list(self.target_parameters)]
+        given = _as_list(self.target_modules)
         layers = _as_list(self.layers_to_transform)
         chosen = {
             module
@@ -81,11 +86,56 @@ class PeftConfig:
             and not any(matches(each, module) for each in _as_list(self.exclude_modules))
             and (not layers or int(re.findall(r"\d+", module)[0]) in layers)
         }
+        chosen |= self._parameters(base)
         if not chosen:
             raise ValueError(f"target_modules={given} names no linear layer of the base.")
+        chosen |= self._doubled(base, chosen)
         # rsLoRA divides alpha by the square root of the rank.
         alpha = self.lora_alpha * (math.sqrt(self.r) if self.use_rslora else 1)
         return Lora(rank=self.r, alpha=alpha, targets=shortest_targets(chosen, base.modules))
+
+    def _parameters(self, base: ModelSpec) -> set[str]:
+        """The modules whose weights `target_parameters` names. No other option narrows these."""
+        endings = tuple(f".{each}" for each in self.target_parameters or ())
+        return {
+            in_layer(n, module)
+            for n, layer in enumerate(base.layers)
+            for sublayer in layer
+            for module, weight in sublayer.projections.items()
+            if f".{in_layer(n, weight.name)}".endswith(endings)
+        }
+
+    def _doubled(self, base: ModelSpec, chosen: set[str]) -> set[str]:
+        """The experts' gate and up projections, where their fused weight has twice the rank.
+
+        PEFT writes that by `rank_pattern` and `alpha_pattern`. Any other use of them is refused.
+        """
+        halves = {
+            in_layer(n, GATE_UP): {in_layer(n, each) for each in mlp.unfused_targets[:2]}
+            for n, (_, mlp) in enumerate(base.layers)
+            if isinstance(mlp, Experts)
+        }
+        found: set[str] = set()
+        for module in sorted(chosen):
+            rank = _by_pattern(self.rank_pattern, module, self.r)
+            alpha = _by_pattern(self.alpha_pattern, module, self.lora_alpha)
+            shares = rank / self.r, alpha / self.lora_alpha
+            if shares == (2, 2) and module in halves and not self.use_rslora:
+                found |= halves[module]
+            elif shares != (1, 1):
+                raise ValueError(
+                    f"rank_pattern and alpha_pattern give {module} a rank or a scale of its own, "
+                    f"which is not supported. {_MERGE}"
+                )
+        return found
+
+
+def _by_pattern(patterns: Mapping[str, float] | None, module: str, default: float) -> float:
+    """The value of the first regex that matches the end of the module's name."""
+    for pattern, value in (patterns or {}).items():
+        if matches(rf"(.*\.)?({pattern})", module):
+            return value
+    return default
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -94,6 +144,5 @@ def _as_list(value: Any) -> list[Any]:
 
 def _unsupported(path: Path, name: str, value: object) -> InputError:
     return InputError(
-        f"{path}: {name}={value} is not supported, only a plain LoRA adapter. Merge it into its "
-        "base with PEFT's merge_and_unload, and name the merged model."
+        f"{path}: {name}={value} is not supported, only a plain LoRA adapter. {_MERGE}"
     )

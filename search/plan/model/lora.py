@@ -41,6 +41,11 @@ class Adapters(NamedTuple):
     rank: int
     alpha: float
     modules: tuple[str, ...]
+    # Those that stand for two projections. As in PEFT, they have twice the rank at the same scale.
+    doubled: tuple[str, ...] = ()
+
+    def rank_of(self, module: str) -> int:
+        return self.rank * (1 + (module in self.doubled))
 
     @property
     def scale(self) -> float:

@@ -128,7 +128,7 @@ class ModelSpec:
     def modules(self) -> tuple[str, ...]:
         """The full names of those that can have an adapter."""
         numbered = ((n, each) for n, layer in enumerate(self.layers) for each in layer)
-        return tuple(in_layer(n, module) for n, each in numbered for module in each.projections)
+        return tuple(in_layer(n, module) for n, each in numbered for module in each.targets)
 
     @property
     def adapted_modules(self) -> list[str]:
@@ -146,8 +146,8 @@ class ModelSpec:
         chosen = lora.select(self.modules)
 
         def adapters(layer: int, sublayer: Sublayer) -> Adapters:
-            own = (module for module in sublayer.projections if in_layer(layer, module) in chosen)
-            return Adapters(lora.rank, lora.alpha, tuple(own))
+            named = {each for each in sublayer.targets if in_layer(layer, each) in chosen}
+            return sublayer.adapters(lora, named)
 
         return self._with_adapters(adapters)
 

@@ -5,13 +5,13 @@ as in Megatron: a column-parallel projection, then a row-parallel one, then an a
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 from typing import Any, NamedTuple
 
-from search.plan.model.lora import Adapters, linear_adapter
+from search.plan.model.lora import Adapters, Lora, linear_adapter
 from search.plan.model.param import EvenRows, Param, Split, Stored, split
 from search.plan.placement import Axis, Collective
 
@@ -55,6 +55,16 @@ class Sublayer(ABC):
         """The weights that can have an adapter, frozen, by the names of transformers' modules."""
         weights = (p for p in self._branch_params() if len(p.shape) == 2 and p.split)
         return {p.name.removesuffix(".weight"): replace(p, trainable=False) for p in weights}
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        """All names by which an adapter can be asked for."""
+        return tuple(self.projections)
+
+    def adapters(self, lora: Lora, named: Collection[str]) -> Adapters:
+        """Those that the `named` of its `targets` ask for."""
+        modules = tuple(module for module in self.projections if module in named)
+        return Adapters(lora.rank, lora.alpha, modules)
 
     @property
     @abstractmethod
