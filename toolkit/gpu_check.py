@@ -5,7 +5,7 @@
   python -m toolkit.gpu_check --rehearse
 
 kernels     every fast kernel against its twin, in bf16
-ranks       four NCCL ranks on the one GPU: tp, pp, reallocation, captured collectives, teardown
+ranks       four NCCL ranks on the one GPU: tp, pp, ep, reallocation, captured collectives, teardown
 profiler    the profiler on two such ranks
 learning    a real launch whose reward must rise
 rates       FLOP utilisation in training, and decoding's share of the memory's bandwidth

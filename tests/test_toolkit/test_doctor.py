@@ -36,7 +36,7 @@ def test_plans_that_disagree_fail(tmp_path, other, verdict):
 
 
 def test_the_trial_s_plans_fit_any_number_of_devices():
-    checked = check_inputs(compose(["generation.max_new_tokens=6"]))
+    checked = check_inputs(compose(trial._TASK))
     for devices in range(1, 17):
         for plan in trial.plans(devices):
             check_plan(plan, checked.graph, checked.specs, devices)

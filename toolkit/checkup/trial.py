@@ -1,4 +1,4 @@
-"""Probes MPI, the network and storage, then trains the tiny model under two plans."""
+"""Probes MPI, the network and storage, then trains the tiny models under two plans."""
 
 import json
 import shutil
@@ -24,26 +24,27 @@ _TASK = (
     *("algorithm=ppo", "cluster=local", "train.steps=3", "train.batch_size=8", "train.lr=1e-3"),
     *("generation.max_new_tokens=6", "generation.samples_per_prompt=4", "runtime.poison=true"),
     *("generation.top_p=0.95", "runtime.dtype=float32"),
+    # One run then has both kinds of model, and every kind of collective.
+    *("models.actor.path=tiny-moe", "models.critic.path=tiny"),
 )
 _TOLERANCE = 1e-3
 
 
 def plans(devices: int) -> tuple[Plan, Plan]:
     """Two plans: all on one device, and one that moves weights and activations between nodes."""
-    half, two = devices // 2, min(2, devices)
+    half, two = max(1, devices // 2), min(2, devices)
     # The last device of one node and the first of the next, where there are two nodes.
-    seam = max(0, half - 1)
-    # With tp, decoding's graphs capture collectives.
+    seam = half - 1
+    # With tp and ep, decoding's graphs capture collectives.
     tp = 1 if devices % 2 else 2
     distributed = {
-        "actor_gen": Layout(dp=devices // tp, tp=tp),
-        "ref_inf": Layout(dp=max(1, half), pp=two),
-        "critic_inf": Layout(first_device=devices - 1),
-        "actor_train": Layout(dp=devices // 4, tp=2, pp=2),
-        "critic_train": Layout(first_device=seam, dp=two),
+        "actor_gen": Layout(dp=devices // tp, tp=tp, ep=devices // tp),
+        "ref_inf": Layout(dp=half, pp=two, ep=half),
+        "critic_inf": Layout(first_device=seam, dp=two),
+        # All-to-alls run beside the reduction of gradients, on another communicator.
+        "actor_train": Layout(dp=two * half, ep=two),
+        "critic_train": Layout(dp=devices // 4, tp=2, pp=2) if devices >= 4 else Layout(tp=two),
     }
-    if devices < 4:
-        distributed |= {"actor_train": Layout(dp=two), "critic_train": Layout(tp=two)}
     alone = Plan(calls={name: Placement(layout=Layout()) for name in distributed})
     calls = {
         name: Placement(layout=layout, offload=name in ("ref_inf", "critic_train"))
