@@ -40,7 +40,7 @@ def readout_of(rows, outputs=(), fn=None, whole_rows=False, options=None, **colu
     from runtime.loss_head import LossHead
     from runtime.samples import Results, Samples
 
-    each = len(rows[0][1])
+    each = len(rows[0][1]) if rows else 1
     answers = [np.array(answer) for _, group in rows for answer in group]
     writes = {name: name for name in outputs}
     call = Call(name="probe", kind=Kind.INFER, model="actor", writes=writes, samples_per_row=each)

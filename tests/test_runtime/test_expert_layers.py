@@ -1,0 +1,109 @@
+"""Layers of experts against transformers', and what a GPU demands of them."""
+
+import numpy as np
+import pytest
+import torch
+
+from conf.compose import compose
+from search.plan.placement import Layout
+from tests.support import models, stages, traffic
+from tests.support.parity import ROWS, assert_matches, reference
+from tests.support.runs import difference
+
+soak = pytest.mark.soak
+
+
+def train_and_probe(mpi, folder, layout, keys=()):
+    """A replica's outputs for its share of ROWS, and this rank's intervals of the gradient."""
+    from conf.sections import Train
+    from runtime import bootstrap
+    from runtime.algorithms import sft
+    from runtime.distributed.mesh import Mesh
+    from runtime.training.trainer import Trainer
+
+    with traffic.recording() as log:
+        world = bootstrap.start(compose([f"cluster.devices_per_node={mpi.size}", *keys]), mpi)
+        world.network.connect(layout.collective_groups(trains=True))
+        mesh = Mesh(world.network, layout)
+        weights, rows = stages.load_weights(folder, mesh), ROWS[mesh.dp_rank :: layout.dp]
+        found = stages.forward(weights, mesh, rows, ["logprobs"], most_tokens=40)
+        prompts = [prompt for prompt, _ in rows]
+        found["greedy"] = stages.sample(weights, mesh, prompts, max_new_tokens=10, temperature=0)
+        masks = [np.ones(len(answer), bool) for _, group in rows for answer in group]
+        head, units = stages.readout_of(rows, fn=sft.loss, response_mask=masks)
+        trainer = Trainer(weights, mesh, Train(beta1=0, max_grad_norm=0))
+        trainer.train(head, [[units] if units else []], lr=0)
+        world.barrier()
+        world.close()
+    intervals = [each for each in trainer.optimizer.intervals() if each.kind == "exp_avg"]
+    return found, [(each.piece, each.start, each.values.numpy()) for each in intervals], log
+
+
+def assert_as_in_transformers(ranks, folder, layout, keys=()):
+    """Log-probs, greedy answers and the gradient. Returns the ranks' traffic."""
+    found, intervals, logs = zip(
+        *ranks.run(layout.size, train_and_probe, folder, layout, keys), strict=True
+    )
+    traffic.check(logs)
+    model = models.load(folder)
+    for replica in range(min(layout.dp, len(ROWS))):
+        last = layout.device(dp_rank=replica, pp_rank=layout.pp - 1)
+        assert_matches(found[last], reference(model, ROWS[replica :: layout.dp], 10))
+    texts = [(prompt, answer) for prompt, group in ROWS for answer in group]
+    (-torch.cat([models.logprobs(model, *text) for text in texts]).mean()).backward()
+    theirs = {name: each.grad for name, each in model.named_parameters()}
+    ours = {name: torch.full((each.numel(),), torch.nan) for name, each in theirs.items()}
+    for piece, start, values in (each for own in intervals for each in own):
+        ours[piece.name][start : start + len(values)] = torch.from_numpy(values)
+        theirs[piece.name] = model.get_parameter(piece.name).grad
+        if piece.transposed:
+            theirs[piece.name] = theirs[piece.name].t()
+    for name, flat in ours.items():
+        assert difference({name: flat}, {name: theirs[name].flatten()}) < 1e-4, name
+    return logs
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "layout"),
+    [
+        ("qwen3_moe", {"norm_topk_prob": False}, Layout(dp=2, ep=2, tp=2, pp=2)),
+        ("mixtral", {"fused": True}, Layout(dp=4, ep=4)),
+        pytest.param("mixtral", {}, Layout(dp=2, ep=2, tp=2, pp=2), marks=soak),
+        pytest.param("mixtral", {"num_experts_per_tok": 5}, Layout(tp=3), marks=soak),
+        pytest.param("qwen3_moe", {"fused": True}, Layout(dp=6, ep=3), marks=soak),
+        pytest.param("qwen3_moe", {"num_experts_per_tok": 3}, Layout(dp=7, ep=7), marks=soak),
+    ],
+    ids=str,
+)
+def test_a_family_matches_transformers_under_tp_pp_and_ep(ranks, tmp_path, family, config, layout):
+    folder = models.save_tiny(tmp_path, family, vocab_size=300, **config)
+    assert_as_in_transformers(ranks, folder, layout)
+
+
+@soak
+def test_the_triton_kernels_match_transformers_under_tp_and_ep(ranks, tmp_path):
+    folder = models.save_tiny(tmp_path, "qwen3_moe", vocab_size=300, num_hidden_layers=1)
+    assert_as_in_transformers(ranks, folder, Layout(dp=4, ep=4, tp=2), ["runtime.kernels=triton"])
+
+
+def save_collapsed(folder):
+    """Every token takes the first 2 of 12 experts: they alone weigh a feature that all share."""
+    model = models.load(models.save_tiny(folder, "qwen3_moe", vocab_size=300, num_experts=12))
+    with torch.no_grad():
+        model.model.embed_tokens.weight[:, 0] = 8
+        for layer in (0, 2):
+            model.model.layers[layer].mlp.gate.weight[:, 0] = 2 * (torch.arange(12) < 2)
+    model.save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [Layout(dp=2, ep=2, tp=2), pytest.param(Layout(dp=4, ep=4, pp=2), marks=soak)],
+    ids=str,
+)
+def test_a_collapsed_router_drops_no_token(ranks, tmp_path, layout):
+    logs = assert_as_in_transformers(ranks, save_collapsed(tmp_path), layout)
+    if layout.tp > 1:  # The first tp rank has all the load, and so runs slices.
+        crowded, idle = (sum(each[0] == traffic.ALL_TO_ALL for each in log) for log in logs[:2])
+        assert crowded > 2 * idle > 0
