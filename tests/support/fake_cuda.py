@@ -68,6 +68,14 @@ class Graph(TorchDispatchMode):
         return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
+class OnlyMeta(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        tensors = [each for each in tree_leaves([args, kwargs, result]) if torch.is_tensor(each)]
+        assert all(each.is_meta or each.dim() == 0 for each in tensors), f"{op} has a host tensor"
+        return result
+
+
 class VirtualMemory:
     """Memory that is mapped again is full of NaN."""
 

@@ -4,8 +4,6 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from runtime.algorithms import sft
 from runtime.algorithms.batch import Mean
@@ -26,6 +24,7 @@ from search.plan.batching import micro_batches
 from search.plan.model.reading import read_spec
 from search.plan.placement import Layout
 from tests.support import models, stages, traffic
+from tests.support.fake_cuda import OnlyMeta
 from tests.support.runs import at, difference, train
 
 BOTH = (0, 1)
@@ -76,14 +75,6 @@ def test_the_replay_holds_an_all_to_all_to_its_sizes_and_its_order():
     for other in ([summing, second], [summing]):
         with pytest.raises(AssertionError, match="deadlock"):
             traffic.replay([[first, summing], other])
-
-
-class OnlyMeta(TorchDispatchMode):
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        result = op(*args, **(kwargs or {}))
-        tensors = [each for each in tree_leaves([args, kwargs, result]) if torch.is_tensor(each)]
-        assert all(each.is_meta or each.dim() == 0 for each in tensors), f"{op} has a host tensor"
-        return result
 
 
 @pytest.mark.parametrize(
