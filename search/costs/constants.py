@@ -171,3 +171,7 @@ CAUSAL_SKIP_TOKENS = 256  # Up to this length, torch's causal attention skips no
 MEAN_PADDING = 1.1  # The attention twin's padded work over its useful work, on unequal lengths.
 PADDED_BATCHES = 4  # Its calls, over √sequences × the lengths' coefficient of variation.
 MAX_PADDED_VARIATION = 0.5  # A wider variation adds no calls.
+
+# Routing replay: the copies of a round's records that their holder makes for a moment, as it
+# joins the stages' parts, or builds a message or a checkpoint's file. Counted in the code.
+RECORD_COPIES = 3

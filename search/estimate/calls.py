@@ -13,11 +13,13 @@ from search.estimate.passes import inference_options, training_options
 from search.estimate.problem import Problem
 from search.estimate.reallocation import ReallocationPrice, reallocation
 from search.estimate.resident_memory import ResidentMemory
+from search.estimate.routing import with_routing
 from search.estimate.scoring import ScoringPrice
 from search.estimate.stages import StageCosts
 from search.estimate.streaming import streaming_seconds
 from search.plan.graph import Call, Kind
 from search.plan.placement import Layout
+from search.plan.routing_replay import record_bytes
 
 _OPTIONS = {
     Kind.GENERATE: generation_options,
@@ -108,6 +110,7 @@ class Prices:
 
     def _price(self, call: Call, layout: Layout) -> CallPrice:
         options = self._options(stages := StageCosts(self._problem, call, layout))
+        options = with_routing(stages, options)
         seconds = options.seconds + self._fetch_seconds(call, stages)
         factor = self._problem.calibration.factors.get(call.name, 1.0)
         options = replace(options, seconds=seconds * factor * self._problem.worked_share(call))
@@ -131,6 +134,9 @@ class Prices:
         network = problem.profile.network
         link = network.across if problem.config.cluster.nodes > 1 else network.within
         size = 4 * own * samples.responses.mean * len(call.inputs)
+        if call.replays:
+            tokens = own * (samples.prompts.mean + samples.responses.mean)
+            size += tokens * record_bytes(call, stages.spec) * stages.layout.tp * stages.layout.pp
         fetching = float(link.send(size)) if size and problem.devices > 1 else 0.0
         building = (stages.layers[0] + 1) * stages.costs.setup_seconds
         return overheads.action_seconds + own * overheads.sample_seconds + fetching + building

@@ -14,6 +14,7 @@ from search.estimate.resident_memory import ResidentMemory, span
 from search.plan.bases import bases_of
 from search.plan.graph import Kind
 from search.plan.placement import Layout
+from search.plan.routing_replay import record_bytes
 
 
 def takes_snapshots(config: Config) -> bool:
@@ -32,11 +33,13 @@ class HostMemory:
         self._home = {model: graph.placed.index(graph.home_call(model)) for model in graph.models}
         calls = [graph.calls[name] for name in graph.placed]
         self._generating = [n for n, call in enumerate(calls) if call.kind is Kind.GENERATE]
+        self._replaying = [n for n, call in enumerate(calls) if call.records or call.replays]
         each = problem.devices_per_node * problem.profile.overheads.process_gb * GB
         self._processes = np.full(problem.config.cluster.nodes, each)
         self._samples = np.full(problem.config.cluster.nodes, float(self._sample_bytes()))
         self._snapshots = takes_snapshots(problem.config)
         remember = lru_cache(maxsize=2048)
+        self._records = remember(self._recorded)
         self._saved_model, self._answers = remember(self._model_share), remember(self._round)
 
     def parts(self, candidate: Candidate, used: np.ndarray) -> dict[str, np.ndarray]:
@@ -51,6 +54,9 @@ class HostMemory:
             "a checkpoint's snapshot": (self.saved(layouts) - in_place) * self._snapshots,
             "samples": sum(rounds, self._samples),
         }
+        if self._replaying:
+            records = (self._records(call, layouts[call]) for call in self._replaying)
+            parts["routing replay's records"] = sum(records, 0 * self._samples)
         if self._problem.profile.device == "cpu":
             parts["the ranks' tensors"] = self._by_node(used.max(axis=0))
         return parts
@@ -102,6 +108,23 @@ class HostMemory:
         stored = const.STORED_TOKEN_BYTES * samples.count * tokens / layout.size
         engine = const.ENGINE_TOKEN_BYTES * samples.part(layout.dp).count * sum(limits)
         return stored * self._by_node(ranks), engine * self._by_node(ranks)
+
+    def _recorded(self, number: int, layout: Layout) -> np.ndarray:
+        """The experts that one call records or replays, for answers of the expected lengths."""
+        call = self._graph.calls[self._graph.placed[number]]
+        samples = self._problem.samples(call)
+        tokens = samples.part(layout.dp).count * (samples.prompts.mean + samples.responses.mean)
+        size = tokens * record_bytes(call, self._problem.spec(call))
+        copies = np.zeros(self._problem.devices)
+        if call.replays:  # Every rank fetches its replica's.
+            copies[span(layout)] = 1
+        else:
+            # A replica's last stage stores them until their step is trained, and the next one's.
+            steps = self._graph.staleness.max_age + 1
+            for dp_rank in range(layout.dp):
+                keeper = layout.device(dp_rank=dp_rank, pp_rank=layout.pp - 1)
+                copies[keeper] = steps + 1 + const.RECORD_COPIES * steps
+        return size * self._by_node(copies)
 
     def _sample_bytes(self) -> int:
         """Two steps' samples, which one node may hold both as their maker and as their reader. And

@@ -12,6 +12,7 @@ from search.estimate.problem import GB
 from search.plan.graph import Graph, Kind
 from search.plan.model.spec import ModelSpec
 from search.plan.plan import Plan
+from search.plan.routing_replay import record_bytes
 from search.plan.schedule import homes
 from search.plan.shards import shard, stored_forms
 
@@ -78,15 +79,21 @@ def _checkpoint_bytes(config: Config, graph: Graph, specs: dict[str, ModelSpec],
     total, layouts = _SMALL_FILES_BYTES + _ENTRY_BYTES * config.cluster.devices, homes(graph, plan)
     for model in graph.updated:
         pieces, layout = trained_slices(specs[model]), layouts[model]
-        # dp cuts each bucket: a layer, the embedding, the head, and a stage's small parameters.
-        buckets = len(specs[model].layers) + 2 + layout.pp
+        # dp cuts each bucket: a layer, its experts, the embedding, the head, and a stage's small
+        # parameters. ep also cuts each parameter of experts.
+        apart = sum(piece.param.replicas == "edp" for piece in pieces)
+        buckets = len(specs[model].layers) + apart + 2 + layout.pp
         entries = layout.tp * (len(pieces) + buckets * (layout.dp - 1))
         # In fp32: the weights, and AdamW's two moments.
         kinds = 3 if model in graph.trained else 1
         total += kinds * (4 * sum(piece.size for piece in pieces) + _ENTRY_BYTES * entries)
-    per_row = sum(c.samples_per_row for c in graph.calls.values() if c.kind is Kind.GENERATE)
-    begun = graph.staleness.max_age * config.rows_per_step * per_row
-    return total + begun * (config.generation.max_new_tokens + 2) * _ANSWER_TOKEN_BYTES
+    for call in (call for call in graph.calls.values() if call.kind is Kind.GENERATE):
+        tokens = config.generation.max_new_tokens + 2
+        prompt = config.workload.prompt_tokens or config.data.max_prompt_tokens
+        records = (prompt + tokens) * record_bytes(call, specs[call.model or ""])
+        begun = graph.staleness.max_age * config.rows_per_step * call.samples_per_row
+        total += begun * (tokens * _ANSWER_TOKEN_BYTES + records)
+    return total
 
 
 def _export_bytes(spec: ModelSpec, element_bytes: int) -> int:
