@@ -82,13 +82,19 @@ def best_ep(
 def _sharing_cramped_devices(
     estimator: Estimator, estimate: Estimate, calls: Iterable[int]
 ) -> list[int]:
-    """Those on a device of a call that would be faster with more memory. Only room there gains."""
+    """Those that could make room for a call that is short of memory."""
+    devices = cramped_devices(estimator, estimate)
+    return [n for n in calls if not devices.isdisjoint(estimate.candidate.layouts[n].devices)]
+
+
+def cramped_devices(estimator: Estimator, estimate: Estimate) -> set[int]:
+    """Those of the calls that would be faster with more memory."""
     devices: set[int] = set()
     for name, layout in zip(estimator.graph.placed, estimate.candidate.layouts, strict=True):
         seconds = estimator.prices.call(name, layout).options.seconds
         if seconds[estimate.picks[name]] > seconds[0]:
             devices.update(layout.devices)
-    return [n for n in calls if not devices.isdisjoint(estimate.candidate.layouts[n].devices)]
+    return devices
 
 
 def colocated(estimator: Estimator, layout: Layout) -> Estimate:

@@ -1,4 +1,4 @@
-"""Coordinate descent over layouts, offload, host optimizers, prefetch and order, on fixed meshes."""
+"""Coordinate descent over layouts, what the host holds, prefetch and order, on fixed meshes."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial

@@ -20,7 +20,10 @@ from search.plan.plan import Plan
 from search.seeding import seeds
 from search.space import Space
 
-_PINNABLE = ("micro_batch_tokens", "recompute", "recompute_above", "cache_tokens", "host_optimizer")
+_PINNABLE = (
+    *("micro_batch_tokens", "recompute", "recompute_above", "cache_tokens"),
+    *("sequence_parallel", "host_optimizer"),
+)
 # The search ends this close to the lower bound.
 _CLOSE = 1.002
 # Successive halving then takes about a sixth of the proposals.
@@ -133,8 +136,22 @@ class Planner:
 
 
 def price(problem: Problem, plan: Plan, left_open: dict[str, set[str]] | None = None) -> Priced:
-    """A given plan, with the best values for the settings that it leaves open."""
-    graph, left_open = problem.graph, left_open or {}
+    """A given plan, with the best values for the settings that it leaves open.
+
+    Sequence parallelism that is left open stays off, unless the plan is short of memory.
+    """
+    left_open, given = left_open or {}, Candidate.of(problem.graph, plan)
+    priced = _filled_in(problem, plan, {n: s - {"sequence_parallel"} for n, s in left_open.items()})
+    estimate = priced.estimate
+    short = not estimate.fits or estimate.candidate != given
+    short = short or bool(baselines.cramped_devices(priced.estimator, estimate))
+    if short and any(plan.calls[name].layout.tp > 1 for name in left_open):
+        return _filled_in(problem, plan, left_open)
+    return priced
+
+
+def _filled_in(problem: Problem, plan: Plan, left_open: dict[str, set[str]]) -> Priced:
+    graph = problem.graph
     pinned = {
         name: {key: getattr(each, key) for key in _PINNABLE if key not in left_open.get(name, ())}
         for name, each in plan.calls.items()

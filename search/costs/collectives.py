@@ -16,16 +16,30 @@ from search.plan.model.spec import ModelSpec
 class TpTraffic:
     """Seconds by tokens. The profiler subtracts them from its timings; the estimator adds them."""
 
-    def __init__(self, links: Traffic, spec: ModelSpec, profile: Profile) -> None:
+    def __init__(
+        self, links: Traffic, spec: ModelSpec, profile: Profile, *, sequence_parallel: bool = False
+    ) -> None:
         self.tp, self._links, self._spec = links.layout.tp, links, spec
-        self._element_bytes = profile.element_bytes
+        self._element_bytes, self._sequence_parallel = profile.element_bytes, sequence_parallel
 
     def all_reduce(self, tokens: Numbers) -> Numbers:
-        """Of the hidden states, as after the embedding."""
-        return self._links.tp("all_reduce", tokens * self._spec.hidden * self._element_bytes)
+        return self._of_hidden("all_reduce", tokens)
 
-    def layer(self, tokens: Numbers) -> Numbers:
+    def sum(self, tokens: Numbers) -> Numbers:
+        """Leaving a tensor-parallel region, as after the embedding."""
+        return self._of_hidden(
+            "reduce_scatter" if self._sequence_parallel else "all_reduce", tokens
+        )
+
+    def gather(self, tokens: Numbers) -> Numbers:
+        """Entering one."""
+        return self._of_hidden("all_gather", tokens) if self._sequence_parallel else 0.0
+
+    def layer(self, tokens: Numbers, *, backward: bool = False) -> Numbers:
         """Those that a mean layer's sublayers declare, in one direction."""
+        if self._sequence_parallel:  # The backward pass gathers the gradient, and the input again.
+            each = self.sum(tokens) + (1 + backward) * self.gather(tokens)
+            return len(self._spec.layers[0]) * each
         return sum(
             count * self._links.tp(kind, tokens * size * self._element_bytes)
             for kind, size, count in _in_a_layer(self._spec)
@@ -39,6 +53,9 @@ class TpTraffic:
 
     def sampler(self, sequences: Numbers) -> Numbers:
         return self._links.tp("all_gather", const.SOFTMAX_STATS_BYTES * self.tp * sequences)
+
+    def _of_hidden(self, name: str, tokens: Numbers) -> Numbers:
+        return self._links.tp(name, tokens * self._spec.hidden * self._element_bytes)
 
 
 class EpTraffic:

@@ -51,6 +51,7 @@ FP32_SLOWDOWN = 14  # Matmul time without tensor cores, over that in bf16.
 GPU_KERNEL_SECONDS = 3e-6  # The shortest kernel.
 GPU_LAUNCH_SECONDS = 4e-4  # The host's time to launch one layer.
 EXPERT_LAUNCHES = (1.5, 2.5)  # That of a layer of experts over it, by their kernels: ep = 1, above.
+SEQUENCE_PARALLEL_LAUNCHES = 1.5  # The same with sequence parallelism, by its collectives.
 HOST_READ_SECONDS = 1e-4  # The GPU idles while the host reads a layer's counts, and launches again.
 GROUPED_EFFICIENCY = ByKernel("grouped_matmul", 0.8, 1)  # Its FLOP/s over a plain matmul's.
 DUPLEX_EFFICIENCY = 0.8  # Share of a card's `host` rate that each way keeps while both are busy.
@@ -116,6 +117,7 @@ EXPERT_KERNELS = ByKernel("grouped_matmul", 4, 20)  # Beside `MATMUL_KERNELS`.
 EXPERT_TWIN_KERNELS, CHOICE_TWIN_KERNELS = 3, 3  # More in the twins: for an expert; for a choice.
 COUNT_KERNELS, EXCHANGE_KERNELS = 8, 12  # To count each rank's rows; around ep's all-to-alls.
 STAGING_KERNELS = 8  # For a chunk of a host optimizer: its copies both ways, AdamW and the cast.
+BORDER_KERNELS = 2  # Around a collective of sequence parallelism: an allocation and a copy.
 EMBED_KERNELS, HEAD_KERNELS = 4, 12
 SAMPLE_KERNELS = ByKernel("sample", 5, 40)
 
@@ -130,6 +132,7 @@ ATTENTION_OUTPUT_KEPT = 1.1  # The same for each element of flash attention's ou
 STREAM_PEAKS, SWIGLU_PEAKS, ROPE_PEAKS = (3, 2), (4, 3), (5, 3)
 ROUTE_BYTES = ByKernel("route", 4, 16)  # For each of a router's logits.
 CHOICE_BYTES = 24  # For each choice of a token: its expert, its gate and its place among the rows.
+EMBED_BACKWARD_BYTES = 8  # For each hidden unit: its gradient in fp32, before and after masking.
 FINAL_NORM_BYTES = 16  # For each hidden unit.
 LOGPROBS_COPIES = ByKernel("logprobs", 1, 2)  # Of the fp32 logits, in training.
 SAMPLE_COPIES = ByKernel("sample", 1.02, 2.5)  # The same, in decoding.

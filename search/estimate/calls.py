@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import inf
 
+import numpy as np
+
 from search.costs import constants as const
 from search.costs.shard_sizes import shard_elements
 from search.estimate.generation import generation_options
@@ -109,7 +111,12 @@ class Prices:
         return replace(options, work=work * self._problem.memory_factors.get(call.name, 1.0))
 
     def _price(self, call: Call, layout: Layout) -> CallPrice:
-        options = self._options(stages := StageCosts(self._problem, call, layout))
+        parts = []
+        for splits in self._sequence_parallel(call, layout):
+            stages = StageCosts(self._problem, call, layout, sequence_parallel=splits)
+            own = self._options(stages)
+            parts.append(replace(own, sequence_parallel=np.full(len(own.seconds), splits)))
+        options = Options.joined(parts)
         options = with_routing(stages, options)
         seconds = options.seconds + self._fetch_seconds(call, stages)
         factor = self._problem.calibration.factors.get(call.name, 1.0)
@@ -125,6 +132,14 @@ class Prices:
         places = (False, True) if call.name in self.may_stream else (given,)
         least, on_host = min((floor(each), each) for each in places)
         return CallPrice(options.worthwhile(), least, streaming, on_host)
+
+    def _sequence_parallel(self, call: Call, layout: Layout) -> tuple[bool, ...]:
+        """The values to try. Inference saves no activations, so only a plan file gives it one."""
+        if layout.tp == 1 or call.kind is Kind.GENERATE or self._problem.profile.is_other_runtime:
+            return (False,)
+        if (given := self._pinned.get(call.name, {}).get("sequence_parallel")) is not None:
+            return (given,)
+        return (False, True) if call.kind is Kind.TRAIN else (False,)
 
     def _fetch_seconds(self, call: Call, stages: StageCosts) -> float:
         """Issuing the call, and fetching each replica's samples from those that made them."""

@@ -1,5 +1,6 @@
 """The ways to run one call in one layout, each with its time and its working memory."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from math import inf
 from typing import Any
@@ -29,6 +30,12 @@ class Options:
     pool: np.ndarray | None = None
     # In training. 0 stands for none.
     recompute_above: np.ndarray | None = None
+    sequence_parallel: np.ndarray | None = None
+
+    @staticmethod
+    def joined(parts: Sequence["Options"]) -> "Options":
+        names = (name for name in _FIELDS if getattr(parts[0], name) is not None)
+        return Options(**{n: np.concatenate([getattr(each, n) for each in parts]) for n in names})
 
     def worthwhile(self) -> "Options":
         """The fastest first, and then each that needs less memory than all before it."""
@@ -60,6 +67,8 @@ class Options:
             "recompute": bool(self.recompute[index]),
             "recompute_above": above or None,
             "cache_tokens": int(self.cache_tokens[index]) or None,
+            "sequence_parallel": self.sequence_parallel is not None
+            and bool(self.sequence_parallel[index]),
         }
 
 

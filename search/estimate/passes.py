@@ -30,7 +30,8 @@ class PassCosts(NamedTuple):
 
 def inference_pass(stages: StageCosts, batches: MicroBatches) -> PassCosts:
     prepare, embed = stages.costs.prepare(batches.tokens), stages.embed(batches.tokens)
-    return PassCosts(stages.forward(batches), prepare, embed, _head(stages, batches, trains=False))
+    head = stages.tp.gather(batches.tokens) + _head(stages, batches, trains=False)
+    return PassCosts(stages.forward(batches), prepare, embed, head)
 
 
 def training_passes(
@@ -43,9 +44,12 @@ def training_passes(
     forward = stages.layer(batches, costs.forward_kept)
     backward = stages.layer(batches, costs.backward, backward=True)
     backward = backward + recomputed * stages.recomputed(batches)
+    # The head needs all tokens' hidden states, and the embedding all their gradients.
+    gather = stages.tp.gather(tokens)
+    head = gather + _head(stages, batches, trains=True)
     return (
         PassCosts(forward, costs.prepare(tokens), stages.embed(tokens), 0.0),
-        PassCosts(backward, 0.0, costs.embed_backward(tokens), _head(stages, batches, trains=True)),
+        PassCosts(backward, 0.0, gather + costs.embed_backward(tokens), head),
     )
 
 
@@ -103,8 +107,7 @@ def _training_settings(stages: StageCosts, samples: SampleStats, pinned: Pinned)
         return np.array([(limit, min(above, KEEP_ALL - 1)) for limit in limits]).T
     modes = choices(pinned, "recompute", np.array([False, True]))
     pairs = [(limit, 0 if mode else KEEP_ALL) for mode in modes for limit in limits]
-    other_runtime = stages.profile.techniques.micro_batches_per_stage
-    if pinned.keys() & {"recompute", "recompute_above"} or other_runtime:
+    if pinned.keys() & {"recompute", "recompute_above"} or stages.profile.is_other_runtime:
         return np.array(pairs).T
     given = pinned.get("micro_batch_tokens")
     longest = max(samples.max_in_unit, given or 0)
@@ -206,7 +209,7 @@ def _training_memory(
     slots = np.minimum(batches.max_count[:, None], np.arange(layout.pp, 0, -1))
     others = (np.where(partly[:, None], slots, in_flight) - 1) * saved.max(axis=0)
     passes = (saved + working).max(axis=0) + others
-    exchanged = batches.max_tokens[:, None] * stages.token_bytes * (1 if layout.pp == 1 else 3)
+    exchanged = batches.max_tokens[:, None] * stages.stream_bytes * (1 if layout.pp == 1 else 3)
     gradients = 4 * shard_elements(stages.spec, layout, padded=True).trained.max(axis=(1, 2))
     return gradients + exchanged + np.maximum(passes, _temporaries(stages)[-1])
 
@@ -219,9 +222,9 @@ def _micro_batch_memory(
     hidden, attention = tokens * stages.token_bytes, stages.attention_bytes(batches)
     kept = tokens * costs.kept_bytes + attention
     keeping = stages.recomputation(keep_tokens[:, None], stages.layers).affordable(tokens[:, None])
-    # Without sequence parallelism, tp does not divide the saved inputs.
     inputs = (stages.layers - keeping) * (hidden / stages.sequence_parts)[:, None]
-    saved = keeping * kept[:, None] + inputs + (hidden + stages.context_bytes(batches))[:, None]
+    by_layers = keeping * kept[:, None] + inputs
+    saved = by_layers + (tokens * stages.stream_bytes + stages.context_bytes(batches))[:, None]
 
     by_block, reducing, _ = _temporaries(stages)
     block = tokens * costs.backward_bytes + attention + by_block
@@ -232,6 +235,11 @@ def _micro_batch_memory(
     # A recomputed layer takes the room of a kept one, if there was any.
     working = block[:, None] + np.maximum(0, 1 - keeping) * kept[:, None]
     head = _head_bytes(stages, batches, costs.head_train_bytes)
+    if stages.sequence_parallel:  # The model's two ends work on all tokens.
+        head = head + 2 * hidden
+        if stages.spec.embedding.table.trainable:
+            embedding = hidden + tokens * stages.spec.hidden * const.EMBED_BACKWARD_BYTES
+            working[:, 0] = np.maximum(working[:, 0], embedding - by_layers[:, 0])
     working[:, -1] = np.maximum(working[:, -1], head)
     return saved, working
 

@@ -12,6 +12,7 @@ from conf.schema import Config
 from search.costs.curve import Numbers
 from search.costs.profile import LayerCosts, Profile
 from search.costs.roofline import layer_costs
+from search.costs.sequence_parallel import split_by_tokens
 from search.estimate.batches import SampleStats
 from search.estimate.lengths import Lengths
 from search.plan.graph import RESPONSES_PER_ROW, Call, Graph, Kind
@@ -106,7 +107,7 @@ class Problem:
     node_size: NodeSize = NodeSize()
     # By call: its traced working memory over the closed forms', where a plan did not fit after all.
     memory_factors: dict[str, float] = field(default_factory=dict)
-    _costs: dict[tuple[str, int, int], LayerCosts] = field(default_factory=dict, init=False)
+    _costs: dict[tuple[str, int, int, bool], LayerCosts] = field(default_factory=dict, init=False)
     _samples: dict[str, SampleStats] = field(default_factory=dict, init=False)
 
     @cached_property
@@ -221,10 +222,14 @@ class Problem:
         assert call.model
         return self.specs[call.model].base if call.base_only else self.specs[call.model]
 
-    def costs(self, call: Call, layout: Layout) -> LayerCosts:
+    def costs(self, call: Call, layout: Layout, *, sequence_parallel: bool = False) -> LayerCosts:
         assert call.model
-        if (key := (call.name, layout.tp, layout.ep)) not in self._costs:
-            self._costs[key] = layer_costs(self.profile, self.spec(call), layout.tp, layout.ep)
+        if (key := (call.name, layout.tp, layout.ep, sequence_parallel)) not in self._costs:
+            self._costs[key] = (
+                split_by_tokens(self.costs(call, layout), self.profile, self.spec(call))
+                if sequence_parallel
+                else layer_costs(self.profile, self.spec(call), layout.tp, layout.ep)
+            )
         return self._costs[key]
 
     def _samples_of(self, call: Call) -> SampleStats:

@@ -39,27 +39,37 @@ class StageTimes(NamedTuple):
 class StageCosts:
     """The closed forms that all kinds of call share. Each prices many alternatives at once."""
 
-    def __init__(self, problem: Problem, call: Call, layout: Layout) -> None:
+    def __init__(
+        self, problem: Problem, call: Call, layout: Layout, *, sequence_parallel: bool = False
+    ) -> None:
         self.problem, self.call, self.layout = problem, call, layout
+        self.sequence_parallel = sequence_parallel
         self.profile, self.spec = problem.profile, problem.spec(call)
-        self.costs = problem.costs(call, layout)
+        self.costs = problem.costs(call, layout, sequence_parallel=sequence_parallel)
         self.widths = widths(self.spec, layout.tp)
         # How many each stage has.
         self.layers = layer_counts(self.spec, layout.pp)
         # The same in mean layers, where layers differ.
         self.depths = stage_depths(self.spec, layout.pp)
         self.traffic = Traffic(self.profile.network, layout, problem.devices_per_node)
-        self.tp = TpTraffic(self.traffic, self.spec, self.profile)
+        self.tp = TpTraffic(
+            self.traffic, self.spec, self.profile, sequence_parallel=sequence_parallel
+        )
         self.ep = EpTraffic(self.traffic, self.spec, self.profile)
         self.element_bytes = self.profile.element_bytes
         # One token's hidden state, and its keys and values in one layer.
         self.token_bytes = self.spec.hidden * self.element_bytes
         self.cached_bytes = self.widths.cache * self.element_bytes
-        # The pieces into which tp divides a layer's input.
-        self.sequence_parts = layout.tp if self.profile.techniques.sequence_parallel else 1
+        # The pieces into which tp divides a layer's input: here, or also in a profile's runtime.
+        self._own_parts = layout.tp if sequence_parallel else 1
+        always = self.profile.techniques.sequence_parallel
+        self.sequence_parts = layout.tp if always else self._own_parts
+        # What a rank holds of one token's hidden state between layers.
+        self.stream_bytes = self.token_bytes / self._own_parts
         self._flash = self.profile.is_fused("attention")
         # The host's time for a mean layer.
         launches = 1 + expert_layers(self.spec) * (const.EXPERT_LAUNCHES[layout.ep > 1] - 1)
+        launches += sequence_parallel * (const.SEQUENCE_PARALLEL_LAUNCHES - 1)
         self.launch_seconds = launches * self.profile.rates.launch_seconds
 
     def limits(self, samples: SampleStats, pinned: Pinned) -> np.ndarray:
@@ -78,7 +88,7 @@ class StageCosts:
         """One layer's seconds in one direction. `linear` is all but attention and collectives."""
         # An ep group shares its experts' work, so for that its mean micro-batch counts.
         shared = batches.tokens * (1 - self._routed_share * (1 - batches.group_fill))
-        seconds = linear(shared) + self.tp.layer(batches.tokens)
+        seconds = linear(shared) + self.tp.layer(batches.tokens, backward=backward)
         seconds += self.ep.layer(batches.tokens, backward=backward)
         seconds += attention_seconds(
             self.spec, self.costs, batches, flash=self._flash, backward=backward
@@ -95,10 +105,10 @@ class StageCosts:
             return seconds
         skipped = self.weight_share(self.widths.mlp) * self.costs.forward(tokens)
         skipped *= 1 - expert_layers(self.spec)
-        return seconds - skipped - self.tp.all_reduce(tokens)
+        return seconds - skipped - self.tp.sum(tokens)
 
     def recomputation(self, keep_tokens: Numbers, layers: Numbers) -> Recomputation:
-        return Recomputation.of(self.spec, self.layout.tp, layers, keep_tokens)
+        return Recomputation.of(self.spec, self.layout.tp, layers, keep_tokens, self._own_parts)
 
     def weight_share(self, width: int) -> float:
         """The share of the weights that a token uses in a layer, of a projection with `width`."""
@@ -113,7 +123,7 @@ class StageCosts:
         return float(active / by_layer(self.spec, "flops", 1).sum())
 
     def embed(self, tokens: Numbers) -> Numbers:
-        return self.costs.embed(tokens) + self.tp.all_reduce(tokens)
+        return self.costs.embed(tokens) + self.tp.sum(tokens)
 
     def times(self, layer: Numbers, every: Numbers, first: Numbers, last: Numbers) -> StageTimes:
         """From a layer's seconds, and what every stage, the first and the last add."""

@@ -104,7 +104,7 @@ def working_bytes(
             work[stage] += sum(
                 largest("kept", stage, among) for among in in_flight[1 : layout.pp - stage]
             )
-        work += max(Totals.of(batch).tokens for batch in in_flight[0]) * stages.token_bytes
+        work += max(Totals.of(batch).tokens for batch in in_flight[0]) * stages.stream_bytes
     elif call.kind is Kind.INFER:
         work += 4 * len(call.writes) * samples.part(layout.dp).count * samples.responses.max
     elif decoding and problem.profile.captures:

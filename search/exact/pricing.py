@@ -48,7 +48,7 @@ def exactly(ranked: Priced, trace: Tracer | None = None) -> Priced:
     A profile of another runtime keeps the closed forms, as this code is not what that one runs.
     """
     problem = ranked.estimator.problem
-    if problem.profile.techniques.micro_batches_per_stage:
+    if problem.profile.is_other_runtime:
         return ranked
     pinned = ranked.estimator.settings(ranked.estimate)
     estimator = Estimator(problem, pinned, partial(ExactPrices, trace=trace))

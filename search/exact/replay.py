@@ -46,7 +46,7 @@ def call_seconds(stages: StageCosts, placement: Placement) -> float:
         update = sum(update_seconds(stages, np.mean(np.asarray(passes[1].block)[0, ends])))
     else:
         passes, update = (inference_pass(stages, batches),) * 2, 0
-    slowest_hop, all_hops = stages.traffic.hops(batches.tokens * stages.token_bytes)
+    slowest_hop, all_hops = stages.traffic.hops(batches.tokens * stages.stream_bytes)
     hops = np.broadcast_arrays(slowest_hop, (1 + trains) * all_hops - slowest_hop, batches.tokens)
     by_batch = zip(*(_by_stage(stages, each) for each in passes), *hops[:2], strict=True)
 

@@ -47,6 +47,16 @@ def unused_in_plan(plan: Plan, graph: Graph) -> Iterator[str]:
             yield _sentence([f"the plan's recompute for {name}"], "only training recomputes")
         if placement.cache_tokens and call.kind is not Kind.GENERATE:
             yield _sentence([f"the plan's cache_tokens for {name}"], "only generation has a cache")
+        if placement.sequence_parallel and (call.kind is Kind.GENERATE or placement.layout.tp == 1):
+            generates = call.kind is Kind.GENERATE
+            reason = "generation does not use it" if generates else "it needs tp above 1"
+            yield _sentence([f"the plan's sequence_parallel for {name}"], reason)
+        if placement.host_optimizer and call.kind is not Kind.TRAIN:
+            reason = "only a train call has an optimizer"
+            yield _sentence([f"the plan's host_optimizer for {name}"], reason)
+        elif placement.host_optimizer and placement.offload:
+            reason = "host_optimizer keeps the state on the host all the time"
+            yield _sentence([f"the plan's offload for {name}"], reason)
         home = graph.home_call(call.model or "")
         own_base = call.model in graph.adapted and placement.layout != plan.calls[home].layout
         if placement.offload and home != name and not own_base:

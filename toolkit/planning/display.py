@@ -78,6 +78,8 @@ def _calls(choice: ChosenPlan, letters: dict[str, str]) -> Table:
         above = f" above {placement.recompute_above:,}" if placement.recompute_above else ""
         extras = {
             f"recompute{above}": placement.recompute and graph.calls[name].kind is Kind.TRAIN,
+            "sequence parallel": placement.sequence_parallel,
+            "host optimizer": placement.host_optimizer,
             "offload": placement.offload,
             "prefetch": placement.prefetch,
             f"cache {placement.cache_tokens or 0:,}": placement.cache_tokens,
