@@ -66,9 +66,10 @@ def known(config: Config) -> Profile | None:
 
 
 def missing(profile: Profile | None, specs: Iterable[ModelSpec]) -> list[ModelSpec]:
-    """The models that have a kind of layer which the profile lacks."""
+    """The models that have a kind of layer which the profile lacks. A LoRA base is one too."""
     measured = profile.layers if profile else {}
-    return [spec for spec in dict.fromkeys(specs) if layer_kinds(spec).keys() - measured]
+    models = dict.fromkeys(each for spec in specs for each in (spec.base, spec))
+    return [spec for spec in models if layer_kinds(spec).keys() - measured]
 
 
 def read(path: Path) -> Profile | None:

@@ -67,7 +67,7 @@ def footprint(config: Config, kernels: Mapping[str, str], probe: Probe) -> Footp
         with allocator:
             run()
             note()
-    return Footprint(max(sends)[0], max(0, sends[0][1] - 4 * weights.flat.numel()))
+    return Footprint(max(sends)[0], max(0, sends[0][1] - 4 * weights.arrangement.trained_size))
 
 
 def _samples(probe: Probe) -> tuple[LossHead, list[Unit]]:

@@ -112,7 +112,7 @@ def _setup_and_update(model: DummyModel, meter: Meter) -> dict[str, float]:
         yield "update"
 
     laps = meter.lap_seconds(run, trials=5)
-    [size] = meter.max_over_ranks([weights.arrangement.size])
+    [size] = meter.max_over_ranks([weights.arrangement.trained_size])
     return {
         "setup_seconds": laps["setup"] / len(model.frozen.blocks),
         "clear_seconds": laps["clear"] / size,

@@ -86,6 +86,7 @@ SETUP_SECONDS, TP_SETUP_SECONDS = 2e-4, 1e-3  # Building one layer's views, at t
 HOST_TOKEN_SECONDS, HOST_TEXT_SECONDS = 1e-7, 1e-4  # A host call's Python: for a token; for a text.
 STORAGE_RATE = 0.5e9  # Bytes/s that one node writes to shared storage.
 EXPERT_LOAD_STD = 0.5  # Of a trained router's tokens for each expert, over their mean.
+LORA_SETUP = 2.5  # Building the views of a layer with adapters, over those of one without.
 ATTENTION_BACKWARD = 2.5  # Attention's backward time over its forward time: 5 matmuls against 2.
 
 # Memory traffic and kernels: rough counts of the runtime's operators, compared with no timing.
@@ -118,6 +119,7 @@ EXPERT_TWIN_KERNELS, CHOICE_TWIN_KERNELS = 3, 3  # More in the twins: for an exp
 COUNT_KERNELS, EXCHANGE_KERNELS = 8, 12  # To count each rank's rows; around ep's all-to-alls.
 STAGING_KERNELS = 8  # For a chunk of a host optimizer: its copies both ways, AdamW and the cast.
 BORDER_KERNELS = 2  # Around a collective of sequence parallelism: an allocation and a copy.
+LORA_KERNELS = (2, 6)  # For a linear layer's one adapter: forward, backward.
 EMBED_KERNELS, HEAD_KERNELS = 4, 12
 SAMPLE_KERNELS = ByKernel("sample", 5, 40)
 

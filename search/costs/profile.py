@@ -210,4 +210,9 @@ def layer_key(spec: ModelSpec, layer: Layer) -> str:
     if isinstance(mlp, Experts):
         width = f"experts={mlp.top_k}/{mlp.count}x{mlp.width}"
     sizes = f"hidden={spec.hidden} {width} heads={heads} vocab={spec.vocab}"
-    return " ".join([sizes, *filter(flags.get, flags)])
+    words = [sizes, *filter(flags.get, flags)]
+    if attention.lora:
+        modules = (module for each in layer if each.lora for module in each.lora.modules)
+        names = [module.rpartition(".")[2] for module in modules]
+        words.append(f"lora={attention.lora.rank}:{','.join(names)}")
+    return " ".join(words)

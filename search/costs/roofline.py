@@ -11,8 +11,9 @@ from search.costs import constants as const
 from search.costs.curve import Curve
 from search.costs.expert_load import ExpertLoad
 from search.costs.expert_roofline import add_experts
-from search.costs.profile import LayerCosts, Profile, layer_kinds
-from search.costs.shard_sizes import Widths, widths
+from search.costs.lora_roofline import AdapterRoofline
+from search.costs.profile import LayerCosts, Profile, layer_key, layer_kinds
+from search.costs.shard_sizes import Widths, trained_by_layer, widths
 from search.plan.kernels import CUBLAS
 from search.plan.model.experts import Experts
 from search.plan.model.spec import ModelSpec
@@ -28,8 +29,12 @@ def layer_costs(profile: Profile, spec: ModelSpec, tp: int, ep: int = 1) -> Laye
     kinds = layer_kinds(spec)
     costs = [_of_kind(profile, key, kind, tp, ep) for key, kind in kinds.items()]
     shares = [len(kind.layers) / len(spec.layers) for kind in kinds.values()]
+    # What is timed for each trained weight counts by those.
+    trained = np.array([trained_by_layer(kind).sum() for kind in kinds.values()])
 
     def mixed(name: str, *values: Any) -> Any:
+        if name in ("clear_seconds", "update_seconds"):
+            return np.dot(trained / trained.sum(), values)
         return max(values) if name.endswith("_bytes") else np.dot(shares, values)
 
     return costs[0] if len(costs) == 1 else _combine(mixed, *costs, tp=tp, ep=ep)
@@ -38,19 +43,21 @@ def layer_costs(profile: Profile, spec: ModelSpec, tp: int, ep: int = 1) -> Laye
 def _of_kind(profile: Profile, key: str, kind: ModelSpec, tp: int, ep: int) -> LayerCosts:
     """Degrees that were not measured are scaled from the nearest, as the roofline changes.
 
-    So is the uneven load on experts, which the profiler's random routers lack.
+    So is the uneven load on experts, which the profiler's random routers lack. And so is LoRA,
+    from the base's layer, where only that was measured.
     """
     ep = ep if kind.experts else 1
 
     def distance(costs: LayerCosts) -> tuple[float, ...]:
         return (costs.ep > 1) != (ep > 1), abs(log(costs.tp / tp)), abs(log(costs.ep / ep))
 
-    if not profile.layers.get(key):
+    known = kind if profile.layers.get(key) else kind.base
+    if not (measured := profile.layers.get(layer_key(known, known.layers[0]))):
         return roofline(profile, kind, tp, ep)
-    nearest = min(profile.layers[key], key=distance)
-    if nearest.tp == tp and not kind.experts:
+    nearest = min(measured, key=distance)
+    if nearest.tp == tp and known is kind and not kind.experts:
         return nearest
-    old = roofline(profile, kind, nearest.tp, nearest.ep, even=True)
+    old = roofline(profile, known, nearest.tp, nearest.ep, even=True)
     costs = nearest, old, (derived := roofline(profile, kind, tp, ep))
     scaled = _combine(lambda _, measured, old, new: measured * new / old, *costs, tp=tp, ep=ep)
     # Experts need room for the worst routing, which no measurement has met.
@@ -120,7 +127,8 @@ def roofline(
 
 
 def _without_experts(profile: Profile, spec: ModelSpec, tp: int) -> LayerCosts:
-    rates, size, own, layer = profile.rates, profile.element_bytes, widths(spec, tp), spec.layers[0]
+    rates, size, layer = profile.rates, profile.element_bytes, spec.layers[0]
+    own, adapters = widths(spec.base, tp), AdapterRoofline(profile, layer, tp)
     hidden, cuda = spec.hidden, profile.device == "cuda"
     parts = [_pointwise(profile, sublayer, own) for sublayer in layer]
     # Each sublayer has a norm and a residual. tp repeats them, unless it splits the sequence too.
@@ -136,9 +144,19 @@ def _without_experts(profile: Profile, spec: ModelSpec, tp: int) -> LayerCosts:
     def moved(count: float, kernels: float = 0) -> float:
         return count / rates.memory + kernels * rates.kernel_seconds
 
-    def forward(tokens: int) -> float:
+    def matmuls(tokens: int) -> float:
         flops = 2 * own.layer_elements if spec.experts else own.flops
-        return matmul(tokens * flops, own.layer_elements) + moved(tokens * traffic, kernels)
+        return matmul(tokens * flops, own.layer_elements)
+
+    def forward(tokens: int) -> float:
+        return matmuls(tokens) + moved(tokens * traffic, kernels) + adapters.forward(tokens)
+
+    def backward(tokens: int) -> float:
+        """The weights' gradient is as many matmuls again, which a frozen layer saves."""
+        to_inputs = matmuls(tokens) + 2 * moved(tokens * traffic, kernels)
+        if spec.has_lora:
+            return to_inputs + adapters.backward(tokens) + accumulate(adapters.elements)
+        return to_inputs + matmuls(tokens) + accumulate(own.layer_elements)
 
     def accumulate(weights: int) -> float:
         """Adding to the fp32 gradient. Only cuBLAS does it within the matmul."""
@@ -155,7 +173,10 @@ def _without_experts(profile: Profile, spec: ModelSpec, tp: int) -> LayerCosts:
     def head(tokens: int, *, trains: bool = False) -> float:
         chunk = min(tokens, SIZES[profile.device].logit_tokens)
         once = logits(chunk, const.LOGPROBS_MOVED(profile), const.HEAD_KERNELS)
-        return (3 * once + accumulate(vocab * hidden) if trains else once) * tokens / chunk
+        both = 3 * once + accumulate(vocab * hidden)
+        if not spec.head_params[1].trainable:
+            both = 3 * once - logits(chunk, 0, 0)
+        return (both if trains else once) * tokens / chunk
 
     def sample(sequences: int) -> float:
         if profile.is_fused("sample"):
@@ -169,10 +190,12 @@ def _without_experts(profile: Profile, spec: ModelSpec, tp: int) -> LayerCosts:
     kept = (const.NORM_KEPT.fused if cuda else const.NORM_KEPT(profile)) * normed
     forward_peak = const.STREAM_PEAKS[0] * hidden + max(part.forward_peak for part in parts)
     backward_peak = const.STREAM_PEAKS[1] * hidden + max(part.backward_peak for part in parts)
+    forward_peak, backward_peak = forward_peak + adapters.ranks, backward_peak + 2 * adapters.ranks
     # Logits are fp32, and their gradient is rounded for the matmuls.
     logit_bytes, rounded = _FP32 * vocab, size * vocab * (size < _FP32)
     final_norm = const.FINAL_NORM_BYTES * hidden
     prepare = Curve((_TOKENS[-1],), (profile.overheads.stage_seconds,))
+    setup = const.SETUP_SECONDS if tp == 1 else const.TP_SETUP_SECONDS
     one_pass = Curve.of(_TOKENS, forward)
     return LayerCosts(
         tp=tp,
@@ -180,20 +203,20 @@ def _without_experts(profile: Profile, spec: ModelSpec, tp: int) -> LayerCosts:
         prepare_decode=prepare,
         forward=one_pass,
         forward_kept=one_pass,
-        backward=Curve.of(_TOKENS, lambda n: 2 * forward(n) + accumulate(own.layer_elements)),
+        backward=Curve.of(_TOKENS, backward),
         attention=Curve.of(_TOKENS, attention),
         attention_backward=Curve.of(_TOKENS, attention).scaled(const.ATTENTION_BACKWARD),
         attention_call_seconds=moved(0, const.PADDED_ATTENTION_KERNELS),
         decode=one_pass,
         cached_token_seconds=moved(size * own.cache * (const.CACHE_READS(profile) if cuda else 1)),
         embed=embedding(2 * size),
-        embed_backward=embedding(const.EMBED_BACKWARD_MOVED),
+        embed_backward=embedding(const.EMBED_BACKWARD_MOVED * spec.embedding.trainable),
         head=Curve.of(_TOKENS, head),
         head_train=Curve.of(_TOKENS, lambda n: head(n, trains=True)),
         sample=Curve.of(_TOKENS, sample),
         top_k_seconds=moved(const.TOP_K_MOVED(profile) * vocab),
         top_p_seconds=moved(const.TOP_P_MOVED(profile) * vocab),
-        setup_seconds=const.SETUP_SECONDS if tp == 1 else const.TP_SETUP_SECONDS,
+        setup_seconds=setup * (const.LORA_SETUP if adapters.elements else 1),
         clear_seconds=moved(_FP32),
         update_seconds=moved(const.ADAMW_MOVED[profile.dtype]),
         kept_bytes=size * (kept + sum(part.kept for part in parts)),

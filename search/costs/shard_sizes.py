@@ -143,6 +143,13 @@ def trained_by_layer(spec: ModelSpec) -> np.ndarray:
     return np.array([_layer_elements(layer, 1, 1)[:2, 0, 0] for layer in spec.layers])
 
 
+@lru_cache(maxsize=64)
+def replicated_adapters(spec: ModelSpec) -> int:
+    """The most elements of adapters that any layer has whole on each tp rank."""
+    layers = (layer.params for layer in spec.distinct_layers)
+    return max(sum(prod(p.shape) for p in own if p.adapts and not p.split) for own in layers)
+
+
 def by_device(held: np.ndarray, layout: Layout) -> np.ndarray:
     """[stages, ep ranks, tp ranks], as a value for each of the layout's devices."""
     return np.repeat(held[:, None], layout.degree("edp"), axis=1).ravel()

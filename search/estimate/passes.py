@@ -6,7 +6,12 @@ import numpy as np
 
 from search.costs import constants as const
 from search.costs.curve import Numbers
-from search.costs.shard_sizes import expert_layers, layer_elements, shard_elements
+from search.costs.shard_sizes import (
+    expert_layers,
+    layer_elements,
+    replicated_adapters,
+    shard_elements,
+)
 from search.estimate.batches import MicroBatches, SampleStats
 from search.estimate.options import Options, Pinned, choices
 from search.estimate.stages import StageCosts
@@ -187,6 +192,8 @@ def update_seconds(stages: StageCosts, block_backward: Numbers) -> tuple[Numbers
     waiting += traffic.dp("all_gather", size * rest) + traffic.whole("all_reduce", 24)
     if shared := _shared_key_bytes(stages):
         waiting += layers * traffic.tp("all_reduce", shared)
+    if spec.has_lora:
+        waiting += traffic.tp("all_reduce", _replicated_adapter_bytes(stages))
     if _sums_tied_table(stages):
         waiting += traffic.between_ends(4 * stages.widths.vocab * spec.hidden / layout.dp)
     return computing, waiting
@@ -269,6 +276,8 @@ def _temporaries(stages: StageCosts) -> tuple[float, float, float]:
         block = 4 * (layer.trained - layer.owned)
         reducing = block + max(block, share * head)
         afterwards = max(afterwards, share * table + block)
+    if spec.has_lora and (layout.tp > 1 or reducing):  # Half of all adapters share one bucket.
+        afterwards = max(afterwards, _replicated_adapter_bytes(stages) + reducing)
     afterwards += (by_block + reducing) * (by_block > 0)
     return by_block, reducing, afterwards
 
@@ -282,4 +291,10 @@ def _shared_key_bytes(stages: StageCosts) -> int:
     """The fp32 gradients of a layer's keys and values, where several tp ranks hold the same."""
     attentions = (layer.attention for layer in stages.spec.distinct_layers)
     shared = [each.cache() for each in attentions if stages.layout.tp > each.kv_heads]
-    return 4 * max(shared, default=0) * stages.spec.hidden
+    lora = stages.spec.layers[0].attention.lora
+    return 4 * max(shared, default=0) * (lora.rank if lora else stages.spec.hidden)
+
+
+def _replicated_adapter_bytes(stages: StageCosts) -> int:
+    """The fp32 gradients of a stage's adapter matrices that tp does not split, and so must sum."""
+    return 4 * int(stages.layers[0]) * replicated_adapters(stages.spec)

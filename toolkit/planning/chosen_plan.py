@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from conf.errors import InputError
+from profiler import cache
 from runtime.checkpoint.start import start_step
 from search.estimate.prediction import Peak
 from search.estimate.problem import GB, Problem
@@ -203,6 +204,8 @@ def _profile_notes(problem: Problem) -> Iterator[str]:
         yield f"The profile has other kernels than runtime.kernels asks for: {unlike}."
     if profile.source == "datasheet":
         yield "Nothing was measured: these figures are derived from a datasheet."
+    elif profile.layers and cache.missing(profile, problem.specs.values()):
+        yield "The profile has not measured these LoRA adapters; their cost is derived."
     for name, count in (("within", cluster.devices_per_node), ("across", cluster.nodes)):
         if (
             profile.source == "measured"

@@ -79,8 +79,9 @@ def find_profile(config: Config, graph: Graph, specs: Specs) -> Profile | None:
         profile = cache.known(config)
         return None if cache.missing(profile, specs.values()) else profile
     profile = read_profile(config)
-    if profile.layers and (lacking := cache.missing(profile, specs.values())):
-        model = next(name for name, spec in specs.items() if spec in lacking)
+    bases = {name: spec.base for name, spec in specs.items()}  # LoRA can be priced from them.
+    if profile.layers and (lacking := cache.missing(profile, bases.values())):
+        model = next(name for name, spec in bases.items() if spec in lacking)
         raise InputError(
             f"profile={config.profile} was measured for other layers than those of the {model} "
             "model. Use profile=auto to measure them, or profile=datasheet."
