@@ -43,9 +43,8 @@ class Master:
         limits = config.watchdog
         stall = max(limits.least_seconds, limits.slow_factor * MIN_EXPECTED_SECONDS)
         self._files = FileThread(stall)
-        self._checkpointer = Checkpointer(
-            run.folder, config, run.plan.predicted.save_seconds, dispatcher, self._files
-        )
+        writing = max(run.plan.predicted.save_seconds, run.plan.predicted.export_seconds)
+        self._checkpointer = Checkpointer(run.folder, config, writing, dispatcher, self._files)
         self._hazards = Hazards()
         self._new_batch = partial(
             StepState,

@@ -4,10 +4,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from conf.schema import ELEMENT_BYTES
 from search.costs import constants as const
+from search.costs.shard_sizes import parameters
 from search.estimate.estimator import Estimate, Estimator
 from search.estimate.evaluation import evaluation_seconds
-from search.estimate.problem import GB
+from search.estimate.problem import GB, Problem
 from search.plan.plan import Plan, Prediction
 
 
@@ -88,6 +90,7 @@ def _predict(estimator: Estimator, estimate: Estimate) -> Prediction:
     return Prediction(
         step_seconds=timing.step_seconds,
         save_seconds=1 + float(saved.max()) / const.STORAGE_RATE,
+        export_seconds=_export_seconds(estimator.problem),
         host_memory_gb_per_node=estimate.host_bytes / GB,
         peak_memory_gb=used.max(axis=0).tolist(),
         starts={action.name: start - begin for action, start, _ in times},
@@ -103,3 +106,12 @@ def _predict(estimator: Estimator, estimate: Estimate) -> Prediction:
         eval_seconds=evaluation_seconds(estimator, estimate),
         eval_every_steps=estimator.problem.config.eval.every_steps,
     )
+
+
+def _export_seconds(problem: Problem) -> float:
+    """All nodes share the reading of each trained model's weights, and the writing."""
+    config = problem.config
+    count = sum(parameters(problem.specs[model]) for model in problem.graph.trained)
+    size = 2 * count * ELEMENT_BYTES[config.checkpoint.export_dtype or config.dtype]
+    exports = config.checkpoint.final and config.train.steps > 0
+    return exports * size / (config.cluster.nodes * const.STORAGE_RATE)

@@ -27,6 +27,8 @@ class Prediction:
 
     step_seconds: float = 0.0
     save_seconds: float = 0.0
+    # With LoRA it takes far longer than a checkpoint, as it merges all the weights.
+    export_seconds: float = 0.0
     host_memory_gb_per_node: float = 0.0
     # By device.
     peak_memory_gb: list[float] = field(default_factory=list)

@@ -43,7 +43,7 @@ def training_job(config: Config, run: Run, predicted: Prediction) -> Job:
     cluster, host_gb = config.cluster, predicted.host_memory_gb_per_node
     # A resumed run catches up too, if it has to drop its begun answers.
     steps = max(0, config.train.steps - (run.saved_step or start_step(config)))
-    work = predicted.run_seconds(steps) + predicted.save_seconds
+    work = predicted.run_seconds(steps) + predicted.save_seconds + predicted.export_seconds
     asked = slurm_seconds(cluster.time) if cluster.time else 1.5 * work + _START_SECONDS
     too_short = cluster.least_time and asked < slurm_seconds(cluster.least_time)
     time = cluster.time if cluster.time and not too_short else batch.time_for(cluster, asked)
