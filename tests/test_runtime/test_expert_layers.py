@@ -3,23 +3,33 @@
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 
 from conf.compose import compose
+from conf.sections import Train
+from runtime import bootstrap
+from runtime.algorithms import sft
+from runtime.distributed.mesh import Mesh
+from runtime.distributed.network import Network
+from runtime.generation.cuda_graphs import CudaGraphs
+from runtime.generation.model_runner import DecodeBatch, ModelRunner
+from runtime.kernels.sampling_params import SamplingParams
+from runtime.model.stage import Stage
+from runtime.model.weights import Weights
+from runtime.training.trainer import Trainer
+from search.plan.model.reading import read_spec
 from search.plan.placement import Layout
 from tests.support import models, stages, traffic
+from tests.support.fake_cuda import OnlyMeta
 from tests.support.parity import ROWS, assert_matches, reference
 from tests.support.runs import difference
+from toolkit.inputs.models import SHAPES
 
 soak = pytest.mark.soak
 
 
 def train_and_probe(mpi, folder, layout, keys=()):
     """A replica's outputs for its share of ROWS, and this rank's intervals of the gradient."""
-    from conf.sections import Train
-    from runtime import bootstrap
-    from runtime.algorithms import sft
-    from runtime.distributed.mesh import Mesh
-    from runtime.training.trainer import Trainer
 
     with traffic.recording() as log:
         world = bootstrap.start(compose([f"cluster.devices_per_node={mpi.size}", *keys]), mpi)
@@ -107,3 +117,82 @@ def test_a_collapsed_router_drops_no_token(ranks, tmp_path, layout):
     if layout.tp > 1:  # The first tp rank has all the load, and so runs slices.
         crowded, idle = (sum(each[0] == traffic.ALL_TO_ALL for each in log) for log in logs[:2])
         assert crowded > 2 * idle > 0
+
+
+def test_a_decode_round_under_tp_and_ep_reads_no_value():
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    spec = read_spec(SHAPES / "tiny-moe")
+    device, layout = stages.local_mesh().device, Layout(dp=2, ep=2, tp=2)
+    dist.init_process_group("cpu:fake,meta:fake", rank=0, world_size=4, store=FakeStore())
+    try:
+        device.place, device.backend = torch.device("meta"), "fake"
+        network = Network(device, 0, 4)
+        network.connect(layout.collective_groups(trains=False))
+        mesh = Mesh(network, layout)
+        stage, settings = (
+            Stage(Weights(spec, layout, 0, device), mesh),
+            SamplingParams(max_new_tokens=8),
+        )
+        runner = ModelRunner(stage, settings, CudaGraphs(mesh), num_blocks=1, max_context=9)
+        batch = DecodeBatch(stage, [], device.tensor([[0]] * 3, torch.int32))
+        with torch.no_grad():
+            runner.run_round([batch], 1)  # As before a capture.
+            with traffic.recording() as log, OnlyMeta():
+                runner.run_round([batch], 1)
+    finally:
+        dist.destroy_process_group()
+    over_ep = [name for name, members, _ in log if members == (0, 2)]
+    assert over_ep == ["all_gather_into_tensor", "reduce_scatter_tensor"] * len(spec.layers)
+
+
+def generate_with_graphs(mpi, folder, layout, calls):
+    """Each call's greedy answers, and this rank's captures and replays. A replay runs the step."""
+
+    world, events, answers = bootstrap.start(compose(["cluster.devices_per_node=4"]), mpi), [], []
+
+    def capture(step):
+        outputs, number = step(), events.count("capture")
+        events.append("capture")
+
+        def replay():
+            events.append(number)
+            torch._foreach_copy_(outputs, step())
+
+        return replay, outputs
+
+    world.network.connect(layout.collective_groups(trains=False))
+    mesh, arena = Mesh(world.network, layout), torch.empty(1 << 20)
+    mesh.device.captures, mesh.device.capture = True, capture
+    weights, graphs = stages.load_weights(folder, mesh), CudaGraphs(mesh)
+    mesh.device.empty_in = lambda name, size: arena[:size]
+    for prompts in (each[mesh.dp_rank] for each in calls):
+        found = stages.sample(
+            weights, mesh, prompts, 1, None, graphs, max_new_tokens=3, temperature=0
+        )
+        answers.append([each.tokens for each in found])
+        events.append("end")
+    world.close()
+    return answers, events
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [Layout(dp=2, ep=2, tp=2), pytest.param(Layout(dp=2, ep=2, pp=2), marks=soak)],
+    ids=str,
+)
+def test_the_ranks_of_an_ep_group_capture_and_replay_together(ranks, tmp_path, layout):
+    folder = models.save_tiny(tmp_path, "mixtral", vocab_size=300, num_hidden_layers=2)
+    few, many = [[5, 6]], [[7, n, 9] for n in range(3, 13)]
+    # Only the second replica's cache grows for the second call. The third changes nothing.
+    calls = [(many, []), (few, many), (many, few)]
+    found = ranks.run(4, generate_with_graphs, folder, layout, calls)
+    events = found[0][1]
+    assert all(each == events for _, each in found)
+    captures = [n for n, event in enumerate(events) if event == "capture"]
+    assert [events[:n].count("end") for n in (captures[0], captures[-1])] == [0, 1]
+    model = models.load(folder)
+    for replica in range(2):
+        for call, ours in zip(calls, found[layout.device(dp_rank=replica)][0], strict=True):
+            rows = [(prompt, [[3]]) for prompt in call[replica]]
+            assert ours == (reference(model, rows, 3)[1] if rows else [])

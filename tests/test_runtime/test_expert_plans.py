@@ -63,6 +63,14 @@ SOAK_PLANS = {
         ("idle pass",),
     ),
     "ep2 in dp4, pp2": ({"rest": at(dp=4, ep=2, pp=2, micro_batch_tokens=12)}, ("no sample",)),
+    "ep4 tp2, sequence parallel, the optimizer on the host": (
+        {
+            "actor_gen": at(dp=4, ep=4, tp=2),
+            "ref_inf": at(dp=4, ep=4, tp=2, sequence_parallel=True),
+            "actor_train": at(dp=4, ep=4, tp=2, sequence_parallel=True, host_optimizer=True),
+        },
+        ("no sample", "sliced"),
+    ),
     "ep2 in dp6": ({"rest": at(dp=6, ep=2, micro_batch_tokens=12)}, ("no sample",)),
     "offloaded and prefetched beside calls that only ep joins": (
         {
@@ -201,9 +209,10 @@ def test_ppo_over_nodes_with_the_collectives_of_a_cuda_run(ranks, keys, alone, t
         {"algorithm": "remax", "generation.lag": 1},
         {"generation.slices": 3, "generation.max_new_tokens": 24, "train.steps": 4},
         {"algorithm": "dapo", "train.oversample": 2},
+        {"models.actor.lora_rank": 2, "train.lr": 1e-2},
         {"train.ref_ema": 0.3, "generation.stop": "[a,b,c]"},
     ],
-    ids=["dpo", "lag", "slices", "filter", "ema"],
+    ids=["dpo", "lag", "slices", "filter", "lora", "ema"],
 )
 def test_other_graphs_stay_in_lockstep(ranks, keys, alone, tmp_path, changes, plan):
     run = train(ranks, tmp_path, keys | changes, {"rest": plan})
