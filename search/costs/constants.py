@@ -170,6 +170,7 @@ IDLE_SEQUENCES = 0.5  # The room in a full cache that the next sequence is too l
 # only rank plans.
 LONGEST_STDS = 0.55  # The longest of n samples is this many stds times log2(n) over their mean.
 IMBALANCE = 0.25  # Samples by which the fullest dp replica is over the mean.
+LOCKSTEP_SHARE = 0.7  # Of the longest micro-batch's excess over the mean, what an ep group waits.
 
 # Chosen to match runs on CPU ranks. No fit is recorded.
 CAUSAL_SKIP_TOKENS = 256  # Up to this length, torch's causal attention skips no masked key.

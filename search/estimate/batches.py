@@ -65,11 +65,12 @@ class MicroBatches:
             sizes = np.minimum(sizes, np.maximum(self.limit[:, None], rows))
         return (sizes.cumsum(axis=1) / largest)[:, ::-1]
 
-    def longest(self, key_cost: float) -> Numbers:
+    def longest(self, key_cost: float, replicas: int = 1) -> Numbers:
         """The cost of the longest micro-batch, in mean ones. `key_cost` is `SampleCost.key`."""
         if not self.of.varies:
             return self.skew
-        longest, units = self.of.longest_unit(self.of.units), self.samples / self.of.together
+        longest = self.of.longest_unit(self.of.units * replicas)
+        units = self.samples / self.of.together
         # Its companions are of about half the usual length, and the limit leaves room for few.
         others = np.clip(self.limit - longest, 0, (units - 1) / units / 2 * self.tokens)
         mean = 1 + key_cost * self.length / 2

@@ -142,7 +142,19 @@ class StageCosts:
         bubble = each.total - each.slowest + trips * all_hops
         if self.layout.pp > 1:  # In ascending order, the longest alone decides the bubble.
             bubble = bubble * batches.longest(key_cost(self.spec))
-        return batches.count * each.slowest + (batches.count - 1) * slowest_hop + bubble
+        passes = batches.count + self._lockstep_waits(batches)
+        return passes * each.slowest + (batches.count - 1) * slowest_hop + bubble
+
+    def _lockstep_waits(self, batches: MicroBatches) -> Numbers:
+        """How long a replica waits for the others of its ep group, in mean micro-batches.
+
+        All run theirs in ascending order. So the waits add up to a share of the way from the mean
+        one to the group's longest.
+        """
+        if (ep := self.layout.ep) == 1 or not batches.of.varies:
+            return 0.0
+        longest = batches.longest(key_cost(self.spec), replicas=ep)
+        return const.LOCKSTEP_SHARE * (1 - 1 / ep) * (longest - 1) * (batches.count > 1)
 
     @property
     def widened_head_bytes(self) -> int:
