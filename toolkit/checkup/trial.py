@@ -47,9 +47,11 @@ def plans(devices: int) -> tuple[Plan, Plan]:
     }
     alone = Plan(calls={name: Placement(layout=Layout()) for name in distributed})
     calls = {
-        name: Placement(layout=layout, offload=name in ("ref_inf", "critic_train"))
+        name: Placement(layout=layout, offload=name in ("ref_inf", "actor_train"))
         for name, layout in distributed.items()
     }
+    critic = calls["critic_train"]
+    calls["critic_train"] = replace(critic, sequence_parallel=devices > 1, host_optimizer=True)
     return alone, Plan(calls=calls)
 
 
