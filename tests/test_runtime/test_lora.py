@@ -13,6 +13,10 @@ PLANS = {
     "dp2 tp2 pp2, recomputed": {"rest": at(dp=2, tp=2, pp=2, micro_batch_tokens=9, recompute=True)},
     "tp4, with a KV head on two ranks": {"rest": at(tp=4)},
     "dp5, a replica with no sample": {"rest": at(dp=5)},
+    "sequence parallel, optimizer on the host": {
+        "actor_train": at(dp=2, tp=2, sequence_parallel=True, host_optimizer=True),
+        "rest": at(tp=3, sequence_parallel=True),
+    },
     "the reference elsewhere": {"actor_train": at(tp=3), "rest": at(2, pp=3)},
 }
 TARGETS = {
@@ -111,8 +115,8 @@ def test_a_new_adapter_is_drawn_as_peft_draws_it(base):
         values = weights.arrangement.view(weights.flat, name)
         if "lora_A" in name:
             theirs = torch.nn.init.kaiming_uniform_(torch.empty(values.shape), a=5**0.5)
-            assert values.abs().max() == pytest.approx(theirs.abs().max(), rel=0.01)
-            assert values.std() == pytest.approx(theirs.std(), rel=0.06)
+            assert values.abs().max().item() == pytest.approx(theirs.abs().max().item(), rel=0.01)
+            assert values.std().item() == pytest.approx(theirs.std().item(), rel=0.06)
             assert not values.equal(other.arrangement.view(other.flat, name))
         elif piece.param.adapts:
             assert not values.any()

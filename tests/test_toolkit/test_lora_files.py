@@ -62,7 +62,8 @@ def adapter(run, tmp_path):
 
 
 def check(keys):
-    return check_inputs(compose(overrides({"algorithm": "dpo", "data.path": "letters", **keys})))
+    keys = {"algorithm": "dpo", "data.path": "letters", "generation.max_new_tokens": 6, **keys}
+    return check_inputs(compose(overrides(keys)))
 
 
 def edit(adapter, **options):
@@ -280,6 +281,7 @@ def test_an_adapter_must_be_what_its_config_and_the_keys_say(adapter):
     refused(r"holds base_model.model.lm_head.lora_A.weight")
     save_file(dict(list(tensors.items())[1:]), file)
     refused(r"lacks base_model.model.model.layers.0")
+    save_file(tensors, file)
     edit(adapter, r=5)
     refused(r"has the shape \[48, 4\], and adapter_config.json and the base imply \[48, 5\]")
     file.rename(adapter / "adapter_model.bin")
