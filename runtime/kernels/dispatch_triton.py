@@ -12,7 +12,7 @@ from runtime.kernels.dispatch import TokenDispatch, row_count
 from runtime.kernels.launch import dynamic_range, launch, tile
 
 # The pairs that a program sorts at a time: of a decode step's few, and of many.
-_FEW_PAIRS, _MANY_PAIRS = 1024, 8192
+_FEW_PAIRS, _MANY_PAIRS = 1024, 4096
 _SUM_COLUMNS = 1024
 
 

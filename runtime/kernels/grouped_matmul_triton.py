@@ -180,11 +180,11 @@ def _multiply(
         rows = (row < stop)[:, None]
         columns = ((column < OUTPUTS) | (OUTPUTS % WIDTH == 0))[None, :]
         total, place = tl.zeros((HEIGHT, WIDTH), tl.float32), (rows, group, output, columns)
+        total = _add_product(total, x_ptr, weight_ptr, source, *place, STRIDES, INPUTS, DEPTH)
         if low_ptr is not None:
             total = _add_product(
                 total, low_ptr, second_ptr, row, *place, SECOND_STRIDES, RANK, RANK_DEPTH
             )
-        total = _add_product(total, x_ptr, weight_ptr, source, *place, STRIDES, INPUTS, DEPTH)
         y = total.to(out_ptr.dtype.element_ty)
         if GATED:
             # From rounded values, as in training, where the activation is a kernel of its own.

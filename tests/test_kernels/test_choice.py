@@ -18,11 +18,19 @@ from runtime.kernels.attention import attention
 from runtime.kernels.launch import INTERPRETED
 from runtime.kernels.swiglu import swiglu
 from runtime.kernels.table import load
-from search.plan.kernels import OPERATIONS, TRITON_OPERATIONS, TWINS, expected
+from search.plan.kernels import (
+    EXPERT_OPERATIONS,
+    OPERATIONS,
+    TRITON_OPERATIONS,
+    TWINS,
+    expected,
+    with_experts,
+)
 from search.plan.model.spec import uniform_spec
 from tests.support import models
 from tests.support.launches import QUICK, launch, toolkit
 from tests.support.runs import at, difference, train
+from toolkit.checkup.setup import built_in_spec
 
 pytestmark = pytest.mark.skipif(not INTERPRETED, reason="needs Triton's interpreter")
 SPEC = uniform_spec(layers=1, hidden=16, mlp=24, heads=2, kv_heads=1, head_dim=8, vocab=200)
@@ -87,6 +95,26 @@ def test_a_kernel_that_fails_on_one_rank_is_replaced_on_all():
     found, _ = choose(all_gather=share)
     assert found.kernels == {**TRITON, "sample": "torch"}
     assert "rank 1: no C compiler" in found.warnings[0]
+
+
+def test_the_kernels_of_experts_are_chosen_on_all_ranks_if_any_has_experts():
+    def share(mine):
+        theirs = deepcopy(mine)
+        theirs[0]["dispatch"]["triton"]["failure"], theirs[2] = "no C compiler", True
+        return [mine, theirs]
+
+    found, _ = choose(all_gather=share, operations=EXPERT_OPERATIONS)
+    assert [found.kernels[each] for each in EXPERT_OPERATIONS] == ["triton", "torch", "triton"]
+
+
+def test_a_router_that_does_not_renormalise_is_named_and_replaced(monkeypatch):
+    def wrong(logits, top_k, _, given):
+        return load("route", "torch")(logits, top_k, False, given)
+
+    monkeypatch.setattr("runtime.kernels.route_triton.route", wrong)
+    device = Device(DeviceSettings.of(compose(["runtime.kernels=triton"])))
+    found = choose_kernels(device, [(built_in_spec("tiny-moe"), 1, 0)], operations=["route"])
+    assert found.warnings[0].startswith("torch replaces triton for route:")
 
 
 @pytest.fixture
@@ -154,6 +182,7 @@ def test_timing_runs_the_implementation_at_the_timed_sizes(monkeypatch):
         ("qwen3", {}, {"actor_gen": at(tp=2, pp=2), "rest": at(tp=2, recompute=True)}),
         # The vocabulary has three blocks, so one of four parts has none.
         pytest.param("mistral", {"sliding_window": 5}, {"rest": at(tp=4)}, marks=pytest.mark.soak),
+        pytest.param("qwen3_moe", {}, {"rest": at(dp=2, tp=2, ep=2)}, marks=pytest.mark.soak),
     ],
 )
 def test_a_run_on_triton_gives_the_tokens_and_gradients_of_torch(
@@ -183,6 +212,7 @@ def test_a_run_on_triton_gives_the_tokens_and_gradients_of_torch(
     assert fused.samples == plain.samples
     assert difference(fused.saved("actor", "exp_avg"), plain.saved("actor", "exp_avg")) < 1e-4
     for run, kernels in ((plain, TWINS), (fused, TRITON)):
+        kernels = with_experts(kernels) if family == "qwen3_moe" else kernels
         record = json.loads(run.folder.kernels.read_text())
         assert (record["format"], record["kernels"], record["warnings"]) == (1, kernels, [])
 

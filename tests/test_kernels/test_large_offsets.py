@@ -1,11 +1,15 @@
 """Tensors of over 2^31 elements. Only their ends are touched, so they take little memory."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 from triton.runtime import interpreter
 
 from runtime.distributed.group import Group
-from runtime.kernels import launch
+from runtime.kernels import grouped_matmul_triton, launch
+from runtime.kernels.dispatch import TokenDispatch
+from runtime.kernels.dispatch_triton import TritonDispatch
 from runtime.kernels.rope import CacheWrite, QKNorm
 from runtime.kernels.sampling_params import SamplingParams
 from runtime.kernels.table import load
@@ -125,3 +129,28 @@ def test_sampler(top_p, monkeypatch):
     ours = load("sample", "triton")(logits, keys, keys, sampling, *rest)
     theirs = load("sample", "torch")(logits[-1:], keys[-1:], keys[-1:], sampling, *rest)
     torch.testing.assert_close([each[-1:] for each in ours], list(theirs))
+
+
+def test_the_last_expert_and_the_last_rows_of_grouped_matmuls():
+    count, rows, width = 2**15 + 2, 2**23 + 16, 256
+    # Only the last group has a row, so the first program of a product serves it.
+    offsets = torch.tensor([rows - 1] * count + [rows], dtype=torch.int32)
+    sources = torch.empty(rows, dtype=torch.int32)
+    sources[-1] = rows - 1
+    groups = TokenDispatch(offsets=offsets, sources=sources, places=sources[:, None], static=False)
+    x, weight = huge(rows, width), huge(count, width, width)
+    matmul, total = load("grouped_matmul", "triton"), huge(*weight.shape, dtype=torch.float32)
+    before = total[-1].clone()
+    matmul.accumulate(total, x, x, groups, gathers=True)
+    torch.testing.assert_close(total[-1], before + x[-1].float().outer(x[-1].float()))
+    with patch.object(grouped_matmul_triton, "launch", lambda k, _, *a, **c: k[(1,)](*a, **c)):
+        y = matmul.multiply(x, weight, groups, gathers=True)
+    torch.testing.assert_close(y[-1], weight[-1] @ x[-1], atol=0.1, rtol=0.05)
+
+
+def test_the_last_token_is_copied_to_its_row_and_summed():
+    x = huge(2**19 + 2**15, 4096)
+    places = torch.arange(len(x), dtype=torch.int32)
+    groups = TritonDispatch(offsets=places, sources=places, places=places[:, None], static=False)
+    assert groups.gather(x)[-1].equal(x[-1])
+    assert groups.combine(x)[-1].equal(x[-1])

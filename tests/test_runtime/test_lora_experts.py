@@ -130,7 +130,7 @@ def test_an_adapter_for_each_expert_is_read_as_their_sum_of_products(bases, tmp_
     spec, source = opened(tmp_path, base)
     # In two parts, the first of which ends inside an expert.
     held = {
-        p.param.role: torch.cat([source.read(p, 0, 301), source.read(p, 301, p.size)]).view(p.shape)
+        p.param.role: torch.cat([source.read(p, 0, 101), source.read(p, 101, p.size)]).view(p.shape)
         for p in trained_slices(spec)
     }
     for role, parts in (("gate_up", names[:2]), ("down", names[2:])):

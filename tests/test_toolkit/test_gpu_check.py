@@ -10,7 +10,7 @@ import pytest
 
 from conf.compose import compose
 from search.costs.datasheet import datasheet
-from search.plan.kernels import TRITON_OPERATIONS
+from search.plan.kernels import EXPERT_OPERATIONS, TRITON_OPERATIONS
 from search.plan.placement import Layout, Placement
 from search.plan.plan import Plan, Prediction
 from tests.support.launches import document, toolkit
@@ -78,7 +78,7 @@ def test_a_kernel_that_ends_its_process_hides_no_other(tmp_path):
         each.topic: each.verdict for each in suite.run_part("kernels", config, tmp_path, 600)
     }
     failed = dict.fromkeys(["kernels", "swiglu", "rope"], "FAILED")
-    assert verdicts == dict.fromkeys(TRITON_OPERATIONS, "ok") | failed
+    assert verdicts == dict.fromkeys(TRITON_OPERATIONS + EXPERT_OPERATIONS, "ok") | failed
 
 
 @pytest.mark.parametrize(
