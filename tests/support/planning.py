@@ -5,6 +5,8 @@ from random import Random
 from hypothesis import strategies as st
 
 from benchmarks.planner_problems import problem_of
+from conf.compose import compose
+from search.costs.datasheet import datasheet
 from search.estimate.candidate import Candidate
 from search.estimate.prediction import complete_plan
 from search.moves import Moves
@@ -12,6 +14,8 @@ from search.plan.model.spec import uniform_spec
 from search.plan.placement import Layout, Placement
 from search.plan.plan import Plan
 from search.planner import price
+from toolkit.inputs.check import check_inputs, data_lengths
+from toolkit.planning import selection
 
 
 def on_h100(keys="", model="llama-3.2-1b"):
@@ -29,6 +33,13 @@ def predict(problem, rest=None, **calls):
     plan = Plan(calls={name: calls.get(name, rest or at()) for name in problem.graph.placed})
     priced = price(problem, plan)
     return complete_plan(priced.estimator, priced.estimate).predicted
+
+
+def priced(keys, plan):
+    """As a launch prints it, with its memory traced."""
+    checked = check_inputs(compose([f"{key}={value}" for key, value in keys.items()]))
+    task = checked.config, checked.graph, checked.specs, datasheet(checked.config)
+    return selection.price_plan(*task, plan, data_lengths(checked.inputs))
 
 
 def random_candidates(space, count):

@@ -17,7 +17,7 @@ from search.plan.kernels import TWINS
 from search.plan.plan import Plan, load_plan
 from tests.support.data import save_rows
 from tests.support.models import TINY
-from tests.support.planning import at, on_h100, predict
+from tests.support.planning import at, on_h100, predict, priced
 from tests.support.runs import train
 from toolkit.inputs.check import check_inputs, data_lengths
 from toolkit.planning import selection, tracer
@@ -143,12 +143,6 @@ def with_one_long_prompt(tmp_path, keys):
     data = save_rows(tmp_path / "rows.jsonl", rows)
     keys |= {"models.actor.path": model, "models.actor.random_weights": True}
     return keys | {"data.path": data, "eval.path": data, "checkpoint.final": False}
-
-
-def priced(keys, plan):
-    checked = check_inputs(compose([f"{key}={value}" for key, value in keys.items()]))
-    task = checked.config, checked.graph, checked.specs, datasheet(checked.config)
-    return selection.price_plan(*task, plan, data_lengths(checked.inputs))
 
 
 def test_a_micro_batch_of_short_prompts_has_room_for_its_logits(ranks, tmp_path):
