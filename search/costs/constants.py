@@ -150,6 +150,7 @@ LONG_ANSWER_COPIES = 6  # Of a token's hidden state, for an answer longer than a
 LOSS_BYTES = 64  # For each response token: its target, the loss's inputs, and its results.
 STORED_TOKEN_BYTES = 8  # On the host and on disk: a sampled token and its log-prob.
 ENGINE_TOKEN_BYTES = 80  # The same in the engine's lists, as Python's objects.
+RECORD_COPIES = 3  # Of a round's recorded experts, while they are joined, sent or saved.
 
 # Margins on working memory, for what is not counted. benchmarks.planner_accuracy checks them.
 SMALL_BYTES = 32e3  # Added to all.
@@ -177,7 +178,3 @@ CAUSAL_SKIP_TOKENS = 256  # Up to this length, torch's causal attention skips no
 MEAN_PADDING = 1.1  # The attention twin's padded work over its useful work, on unequal lengths.
 PADDED_BATCHES = 4  # Its calls, over √sequences × the lengths' coefficient of variation.
 MAX_PADDED_VARIATION = 0.5  # A wider variation adds no calls.
-
-# Routing replay: the copies of a round's records that their holder makes for a moment, as it
-# joins the stages' parts, or builds a message or a checkpoint's file. Counted in the code.
-RECORD_COPIES = 3

@@ -1,9 +1,11 @@
 from collections import Counter
+from dataclasses import replace
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from conf.compose import compose
+from search.plan.model.experts import Experts
 from search.plan.model.spec import uniform_spec
 from search.plan.placement import Layout
 from search.plan.routes import routes
@@ -30,13 +32,20 @@ def moves(draw):
         qk_norm=draw(st.booleans()),
     )
 
+    if count := draw(st.sampled_from([0, 0, 2, 5, 8])):
+        experts = Experts(hidden=6, norm=spec.layers[0].mlp.norm, count=count, top_k=1, width=2)
+        sparse = (
+            each._replace(mlp=experts) if n % 3 != 1 else each for n, each in enumerate(spec.layers)
+        )
+        spec = replace(spec, layers=tuple(sparse))
+
     def layout():
         tp = draw(st.integers(1, min(spec.max_tp, DEVICES)))
         pp = draw(st.integers(1, min(len(spec.layers), DEVICES // tp)))
         dp = draw(st.integers(1, DEVICES // tp // pp))
-        return Layout(
-            first_device=draw(st.integers(0, DEVICES - dp * tp * pp)), dp=dp, tp=tp, pp=pp
-        )
+        ep = draw(st.sampled_from([n for n in range(dp, 0, -1) if dp % n == 0])) if count else 1
+        first = draw(st.integers(0, DEVICES - dp * tp * pp))
+        return Layout(first_device=first, dp=dp, tp=tp, pp=pp, ep=ep)
 
     return (
         spec,
@@ -124,6 +133,7 @@ def test_reallocation_is_exact_and_sends_nothing_that_the_receiver_holds(ranks):
         cases.append(move)
 
     collect()
+    assert sum(home.ep != copy.ep for _, home, copy, *_ in cases) > 15
     by_rank = ranks.run(DEVICES, reallocate_each, cases)
     assert sum(any(each[1] for each in case) for case in zip(*by_rank, strict=True)) > 50
     for (spec, home, copy, *_), *outcomes in zip(cases, *by_rank, strict=True):
