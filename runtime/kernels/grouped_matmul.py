@@ -33,7 +33,9 @@ def multiply(
     `weight` is [groups, outputs, inputs], with any strides: its transpose gives x's gradient.
     `plus` is the rows and the weight of a second product, LoRA's, which is added before SwiGLU.
     """
-    if groups.static and len(groups.sources):
+    if not len(groups.sources):
+        y = x.new_empty(0, weight.shape[1])
+    elif groups.static:
         y = _padded(groups.copy_rows(x) if gathers else x, weight, groups)
         y = y + _padded(*plus, groups) if plus else y
     else:
