@@ -85,7 +85,7 @@ def _orders(graph: Graph) -> list[tuple[str, ...]]:
 def _places(estimator: Estimator, candidate: Candidate) -> list[Candidate]:
     """Every choice of what is offloaded, and of which optimizers are on the host."""
     found = [candidate]
-    for home in estimator.home.values():
+    for home in estimator.offloadable(candidate):
         hosted = [each.with_host_optimizer(home, True) for each in found]
         found += [each.with_call(home, offload=True) for each in found]
         found += hosted if home in estimator.may_stream else []

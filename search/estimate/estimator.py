@@ -38,9 +38,9 @@ class Estimate:
     graph_pools: np.ndarray
     # What the fullest node's host needs.
     host_bytes: float
-    # By how much the fullest device, or host, is over its memory, as a share of it.
+    # By how much the fullest device and the fullest host are over their memory, as shares of it.
     excess: float
-    # The same, summed over the actions and the host.
+    # The same, with the devices' summed over the actions.
     overflow: float
 
     @property
@@ -125,7 +125,7 @@ class Estimator:
                 rounds[action.call] = seconds[row]
         over = np.maximum(0, used.max(axis=1) - self.resident.usable) / self.problem.memory_bytes
         host = float(np.sum(list(self.host.parts(candidate, used).values()), axis=0).max())
-        over = np.append(over, max(0.0, host / (self.problem.host_limit.gb * GB) - 1))
+        host_over = max(0.0, host / (self.problem.host_limit.gb * GB) - 1)
         timing = timeline.run(seconds, busy, self.contention)
         if timing.step_seconds < self.prices.scoring_seconds:
             timing = replace(timing, step_seconds=self.prices.scoring_seconds)
@@ -138,8 +138,8 @@ class Estimator:
             used=used,
             graph_pools=pools,
             host_bytes=host,
-            excess=float(over.max()),
-            overflow=float(over.sum()),
+            excess=float(over.max()) + host_over,
+            overflow=float(over.sum()) + host_over,
         )
 
     def settings(self, estimate: Estimate) -> dict[str, Pinned]:
