@@ -57,7 +57,7 @@ class Checkpointer:
         # The steps of the last checkpoint that was begun, and of the last that is whole.
         self._begun = self._published = 0
         self._begun_at = time.monotonic()
-        # The last task that wrote the ranks' files. It reads a host optimizer's state in place.
+        # The last task that wrote the ranks' files. It may read an optimizer's own state.
         self.writing: Task | None = None
 
     def restore(self, rollouts: Rollouts) -> Generator[None, None, tuple[int, dict[str, Any]]]:

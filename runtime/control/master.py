@@ -155,14 +155,14 @@ class Master:
             stretch=stretch,
         )
         task.waits_for = hazards.add(task.number, action)
-        if (writing := self._checkpointer.writing) and self._updates_on_host(action):
+        if (writing := self._checkpointer.writing) and self._changes_what_is_written(action):
             task.waits_for.add(writing.number)
         batch.tasks[self._dispatcher.add(task)] = action
 
-    def _updates_on_host(self, action: Action) -> bool:
-        """Whether it is a train call with a host optimizer, whose state no snapshot copies."""
-        trains = action.name in self._run.graph.trained.values()
-        return trains and self._run.plan.calls[action.name].host_optimizer
+    def _changes_what_is_written(self, action: Action) -> bool:
+        """Whether it is a train call whose optimizer's state a checkpoint reads in place."""
+        plan, trains = self._run.plan, action.name in self._run.graph.trained.values()
+        return trains and plan.calls[action.name].host_optimizer and plan.predicted.saves_in_place
 
     def _evaluate(self) -> Iterator[None]:
         """Runs the held-out data, a batch at a time. A stop leaves no partial result."""

@@ -80,7 +80,7 @@ class CheckpointIO:
     def snapshot(self, last: bool, answers: list[tuple[int, str, list[int]]]) -> Result:
         """Copies to the host, so that training goes on during the write. The `last` needs none.
 
-        A host optimizer's state is too large to hold twice: its next update waits for the write.
+        Nor does a host optimizer's state that is saved in place: its next update waits instead.
         `answers` are the begun ones that this rank holds, as step, call and samples.
         """
         rank = self._network.rank
@@ -90,7 +90,7 @@ class CheckpointIO:
         self._snapshot = self._models.to_save()
         if not last:
             for name, view in self._snapshot.items():
-                if not self._models.lives_on_host(view):
+                if not self._models.is_saved_in_place(view):
                     self._snapshot[name] = self._network.device.to_host(view)
         return {model: each.optimizer.updates for model, each in self._models.trainers.items()}
 

@@ -170,11 +170,11 @@ class ModelRegistry:
             tensors |= {tensor_name(model, each): each.values for each in own}
         return tensors
 
-    def lives_on_host(self, view: Tensor) -> bool:
-        """Whether it is a view of a host optimizer's state."""
+    def is_saved_in_place(self, view: Tensor) -> bool:
+        """Whether it is a view of a host optimizer's state, with no room for a copy."""
         states = (trainer.optimizer.state for trainer in self.trainers.values())
         hosted = {s.content.untyped_storage().data_ptr() for s in states if isinstance(s, Staging)}
-        return view.untyped_storage().data_ptr() in hosted
+        return self._plan.predicted.saves_in_place and view.untyped_storage().data_ptr() in hosted
 
     def intervals(self, model: str) -> Iterator[Interval]:
         """This dp rank's part of a home's weights, and of its optimizer's state."""

@@ -16,6 +16,8 @@ from search.plan.graph import Kind
 from search.plan.placement import Layout
 from search.plan.routing_replay import record_bytes
 
+_SNAPSHOT = "a checkpoint's snapshot"
+
 
 def takes_snapshots(config: Config) -> bool:
     """Whether training goes on during a save. The last one is written from where the state is."""
@@ -44,14 +46,36 @@ class HostMemory:
 
     def parts(self, candidate: Candidate, used: np.ndarray) -> dict[str, np.ndarray]:
         """By what it holds. `used` is the devices' memory, [actions, devices]."""
+        parts = self._with_snapshot(candidate, used)
+        if self.saves_in_place(candidate, used):
+            # In fp32 the weights have no masters, and are a third of what is saved.
+            share = 1 if self._problem.profile.element_bytes < 4 else 2 / 3
+            spared = sum(self._saved_model(*each) for each in self._hosted(candidate))
+            parts[_SNAPSHOT] = parts[_SNAPSHOT] - share * spared
+        return parts
+
+    def saves_in_place(self, candidate: Candidate, used: np.ndarray) -> bool:
+        """Whether a host lacks the room to hold a host optimizer's state twice, for a snapshot."""
+        if not (candidate.host_optimizer and self._snapshots):
+            return False
+        needed = np.sum(list(self._with_snapshot(candidate, used).values()), axis=0)
+        return bool(needed.max() > self._problem.host_limit.gb * GB)
+
+    def saved(self, layouts: Sequence[Layout]) -> np.ndarray:
+        """A node's share of a checkpoint: fp32 weights and moments, and begun answers."""
+        models = (self._saved_model(m, layouts[self._home[m]]) for m in self._graph.updated)
+        answers = (self._answers(call, layouts[call])[0] for call in self._generating)
+        return sum((*models, *answers), 0 * self._samples)
+
+    def _with_snapshot(self, candidate: Candidate, used: np.ndarray) -> dict[str, np.ndarray]:
         layouts = candidate.layouts
         rounds = (self._answers(call, layouts[call])[1] for call in self._generating)
-        state, in_place = self._host_optimizers(candidate)
+        states = (self._by_node(self._resident.state(*each)) for each in self._hosted(candidate))
         parts = {
             "processes": self._processes,
             "offloaded": self._by_node(np.sum(list(self._offloaded(candidate)), axis=0)),
-            "optimizer state": state,
-            "a checkpoint's snapshot": (self.saved(layouts) - in_place) * self._snapshots,
+            "optimizer state": sum(states, 0 * self._samples),
+            _SNAPSHOT: self.saved(layouts) * self._snapshots,
             "samples": sum(rounds, self._samples),
         }
         if self._replaying:
@@ -61,23 +85,12 @@ class HostMemory:
             parts["the ranks' tensors"] = self._by_node(used.max(axis=0))
         return parts
 
-    def saved(self, layouts: Sequence[Layout]) -> np.ndarray:
-        """A node's share of a checkpoint: fp32 weights and moments, and begun answers."""
-        models = (self._saved_model(m, layouts[self._home[m]]) for m in self._graph.updated)
-        answers = (self._answers(call, layouts[call])[0] for call in self._generating)
-        return sum((*models, *answers), 0 * self._samples)
-
-    def _host_optimizers(self, candidate: Candidate) -> tuple[np.ndarray, np.ndarray]:
-        """Their state, and the part of a checkpoint that is written from there with no snapshot."""
-        state = in_place = 0 * self._samples
-        # In fp32 the weights have no masters, and are a third of what is saved.
-        share = 1 if self._problem.profile.element_bytes < 4 else 2 / 3
-        for model, home in self._home.items():
-            if home in candidate.host_optimizer:
-                layout = candidate.layouts[home]
-                state = state + self._by_node(self._resident.state(model, layout))
-                in_place = in_place + share * self._saved_model(model, layout)
-        return state, in_place
+    def _hosted(self, candidate: Candidate) -> list[tuple[str, Layout]]:
+        """The models that have a host optimizer, each with its home."""
+        homes = self._home.items()
+        return [
+            (model, candidate.layouts[n]) for model, n in homes if n in candidate.host_optimizer
+        ]
 
     def _offloaded(self, candidate: Candidate) -> Iterator[np.ndarray]:
         """By device. The host keeps its room also while the devices hold the contents."""

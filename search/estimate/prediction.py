@@ -92,6 +92,7 @@ def _predict(estimator: Estimator, estimate: Estimate) -> Prediction:
         save_seconds=1 + float(saved.max()) / const.STORAGE_RATE,
         export_seconds=_export_seconds(estimator.problem),
         host_memory_gb_per_node=estimate.host_bytes / GB,
+        saves_in_place=estimator.host.saves_in_place(estimate.candidate, estimate.used),
         peak_memory_gb=used.max(axis=0).tolist(),
         starts={action.name: start - begin for action, start, _ in times},
         seconds={action.name: end - start for action, start, end in times},

@@ -30,6 +30,9 @@ class Prediction:
     # With LoRA it takes far longer than a checkpoint, as it merges all the weights.
     export_seconds: float = 0.0
     host_memory_gb_per_node: float = 0.0
+    # That has no room for a snapshot of a host optimizer's state. So a checkpoint writes the state
+    # from where it lies, and the next update waits for the write.
+    saves_in_place: bool = False
     # By device.
     peak_memory_gb: list[float] = field(default_factory=list)
     # By action name: its start within a step, its duration, its fullest device's memory.

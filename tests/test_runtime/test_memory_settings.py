@@ -3,11 +3,13 @@
 import json
 import shutil
 import time
+from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
 import torch
 
+from search.plan.plan import Prediction, load_plan
 from tests.support import runs, traffic
 from tests.support.models import save_tiny
 from tests.support.runs import assert_same_result, at, difference, train
@@ -164,6 +166,7 @@ def serve_with_a_slow_disk(*arguments):
 
 def test_an_update_waits_for_the_checkpoint_that_reads_the_state(ranks, jobs, alone, tmp_path):
     folder, _ = runs.prepare(tmp_path, jobs["bf16"], {"rest": at(**HOST)})
+    replace(load_plan(folder.plan), predicted=Prediction(saves_in_place=True)).save(folder.plan)
     environment = {"XDG_CACHE_HOME": str(tmp_path)}
     assert ranks.run(1, serve_with_a_slow_disk, folder.path, environment, False) == [0]
     assert_identical(runs.Finished(folder), alone("bf16"), step=2)

@@ -76,6 +76,12 @@ class ChosenPlan:
         if idle := self.problem.devices - len(used):
             why = "; the search found no gain in more" if self.origin == "search" else ""
             notes.append(f"The plan leaves {idle} of the {self.problem.devices} devices idle{why}.")
+        if self.plan.predicted.saves_in_place:
+            notes.append(
+                "The host has no room for a snapshot of the optimizer's state, so training waits "
+                f"while a checkpoint is written: about {self.plan.predicted.save_seconds:.0f} s "
+                "each time, which the hours leave out."
+            )
         if self.untraced:
             notes.append(
                 f"The layers could not be run on meta tensors here ({self.untraced}), so the "
