@@ -72,10 +72,15 @@ class ExpertLoad:
         return min(self.ep, self.max_rows) * (self.ep > 1)
 
     @property
+    def may_slice(self) -> bool:
+        """Whether some routing gives a rank more rows than it has room for at once."""
+        sizes = self.experts.top_k, self.experts.count, self.own
+        return expert_slice(_MANY_TOKENS, *sizes) < _MANY_TOKENS
+
+    @property
     def is_counted(self) -> bool:
         """Whether the host waits for the rows' counts, outside decoding."""
-        sizes = self.experts.top_k, self.experts.count, self.own
-        return self.ep > 1 or expert_slice(_MANY_TOKENS, *sizes) < _MANY_TOKENS
+        return self.ep > 1 or self.may_slice
 
     def _largest(self, mean: Numbers, variance: Numbers) -> Numbers:
         """Of the values of the ranks that have as many experts."""

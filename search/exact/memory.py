@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from search.costs import constants as const
+from search.costs.expert_load import ExpertLoad
 from search.costs.shard_sizes import by_layer
 from search.estimate.batches import SampleStats
 from search.estimate.problem import Problem
@@ -110,6 +111,9 @@ def working_bytes(
     elif decoding and problem.profile.captures:
         pool = np.array([largest("kept", stage, batches) for stage in range(layout.pp)], float)
         work += pool
+    if spec.experts and ExpertLoad(spec.experts, layout.tp, layout.ep).may_slice:
+        # The trace has the most rows that run at once. Slices also hold their whole result.
+        work += max(map(tokens_in, batches)) * stages.token_bytes
     work += const.LOSS_BYTES * max(Totals.of(batch).response_tokens for batch in batches)
     return work * const.TRACED_MARGIN + const.SMALL_BYTES, pool
 
