@@ -46,7 +46,8 @@ class _TritonNorm(torch.autograd.Function):
         grad_weight = total.new_empty(programs, len(weight), dtype=torch.float32)
         tensors = grad_normed, grad_total, total, weight, grad_x, grad_weight
         launch(_backward, (programs,), *tensors, len(total), ctx.eps, **sizes)
-        return grad_x, grad_x if ctx.adds else None, grad_weight.sum(0), None
+        summed = grad_weight.sum(0) if ctx.needs_input_grad[2] else None
+        return grad_x, grad_x if ctx.adds else None, summed, None
 
 
 def _sizes(x: Tensor) -> dict[str, int]:

@@ -59,7 +59,8 @@ class _TritonRope(torch.autograd.Function):
             partial = grad_qkv.new_empty(*ctx.grid, 2, ctx.shape[2], dtype=torch.float32)
         tensors = *(each.contiguous() for each in gradients), *saved, grad_qkv, partial
         launch(_backward, ctx.grid, *tensors, len(grad_qkv), ctx.eps, **ctx.sizes)
-        grad_weights = (None, None) if partial is None else partial.sum(0).unbind()
+        frozen = not any(ctx.needs_input_grad[1:3])
+        grad_weights = (None, None) if partial is None or frozen else partial.sum(0).unbind()
         return grad_qkv, *grad_weights, None, None, None, None, None
 
 

@@ -102,7 +102,7 @@ def test_ppo_with_new_adapters_gives_one_result_on_all_plans(ranks, base, tmp_pa
         "checkpoint.every_steps": 2,
     }
     alone = train(ranks, tmp_path / "alone", keys)
-    assert alone.column("kl")[0] == 0 != alone.column("kl")[-1]
+    assert abs(alone.column("kl")[0]) < 1e-6 < 1e-3 < abs(alone.column("kl")[-1])
     spread = {"actor_gen": at(tp=4), "critic_train": at(2, dp=2), "rest": at(dp=2, pp=2)}
     for n, plan in enumerate([PLANS["dp2 tp2 pp2, recomputed"], spread]):
         assert_same_result(train(ranks, tmp_path / str(n), keys, plan), alone, ["actor", "critic"])

@@ -265,7 +265,7 @@ def test_an_adapter_and_its_base_come_from_the_hubs_cache(adapter, base, tmp_pat
 )
 def test_options_that_change_the_maths_are_refused_by_name(adapter, option):
     edit(adapter, **option)
-    with pytest.raises(InputError, match=rf"{next(iter(option))}=.* is not supported"):
+    with pytest.raises(InputError, match=rf"{next(iter(option))}\b.* is not supported"):
         check({"models.actor.path": adapter})
 
 

@@ -28,8 +28,8 @@ _SUPPORTED: dict[str, tuple[object, ...]] = {
     "bias": ("none",),
     "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),
 }
-# PEFT lists all three for any classifier.
 _MERGE = "Merge it into its base with PEFT's merge_and_unload, and name the merged model."
+# PEFT lists all three for any classifier.
 _SCORE_HEADS = {"score", "classifier", "pre_classifier"}
 
 
