@@ -26,6 +26,7 @@ LONG = "algorithm=sft train.batch_size=8 workload.response_tokens=32000"
 SIZES = {"hidden_size": 96, "intermediate_size": 200, "num_hidden_layers": 6, "head_dim": 16}
 SIZES |= {"num_attention_heads": 6, "num_key_value_heads": 3, "vocab_size": 300}
 SIZES |= {"max_position_embeddings": 1024}
+ANSWERS = "cd" * 9, "ef" * 9
 EXPERTS = {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
 EXPERTS |= {"architectures": ["MixtralForCausalLM"], "intermediate_size": 48}
 
@@ -92,7 +93,7 @@ def test_a_plan_file_gets_them_only_where_it_is_silent_and_memory_is_short(tmp_p
         return own.sequence_parallel, own.host_optimizer, fits
 
     assert chosen("algorithm=sft train.batch_size=8") == (False, False, True)
-    tight = f"{LONG} cluster.device_memory_gb=30"
+    tight = f"{LONG} cluster.device_memory_gb=26"
     assert chosen(tight) == (True, True, True)
     assert chosen(tight, sequence_parallel=False) == (False, True, False)
     assert chosen(tight, host_optimizer=False) == (True, False, False)
@@ -150,7 +151,9 @@ def test_live_bytes_fall_as_predicted(ranks, tmp_path, setting, keys, config, pl
     tiny = json.loads((model / "config.json").read_text())
     (model / "config.json").write_text(json.dumps(tiny | SIZES | config))
     columns = ("chosen", "rejected") if keys.get("algorithm") == "rm" else ("completion",)
-    rows = [{"prompt": "ab" * (150 + n), **dict.fromkeys(columns, "cd" * 9)} for n in range(2)]
+    rows = [
+        {"prompt": "ab" * (150 + n), **dict(zip(columns, ANSWERS, strict=False))} for n in range(2)
+    ]
     keys = {"algorithm": "sft", "train.batch_size": 2, "train.steps": 1, **keys}
     keys |= {"models.actor.path": model, "models.actor.random_weights": True}
     keys |= {"data.path": save_rows(tmp_path / "rows.jsonl", rows), "checkpoint.final": False}
@@ -166,8 +169,9 @@ def test_live_bytes_fall_as_predicted(ranks, tmp_path, setting, keys, config, pl
         return np.array([run.column("memory_gb")[0], chosen.plan.predicted.peak_memory_gb])
 
     without, (measured, predicted) = weighed(False), weighed(True)
-    print(setting, without * 1e3, measured * 1e3, predicted * 1e3)
     assert (predicted >= measured).all()
     fall, predicted_fall = without.max(axis=1) - (measured.max(), predicted.max())
+    print(f"{setting}: {without[0].max() * 1e3:.2f} MB fall by {fall * 1e3:.2f}", end=", ")
+    print(f"and by {predicted_fall * 1e3:.2f} as predicted")
     assert fall > 0.05 * without[0].max()
     assert fall == pytest.approx(predicted_fall, rel=0.15)
