@@ -98,7 +98,7 @@ def reallocate_each(mpi, cases):
 
     class Noise(RandomWeights):
         def read(self, piece, start, stop):
-            return self._block(piece.name, 0, stop)[start:]
+            return self._block(piece, 0, stop)[start:]
 
     def loaded(spec, layout, filled=True):
         if world.rank not in layout.devices:

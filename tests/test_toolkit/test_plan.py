@@ -293,19 +293,15 @@ def test_a_plan_files_setting_with_no_effect_is_reported(warnings, tmp_path):
     assert "cache_tokens for actor_train has no effect" in said
 
 
-def test_every_real_config_is_planned_or_refused_as_a_mixture_of_experts(plan):
+def test_every_real_config_is_planned(plan):
     folders = sorted(shared_data("configs").iterdir())
     assert len(folders) > 5
     for folder in folders:
-        nodes = 4 if "70B" in folder.name else 1
+        nodes = 4 if any(size in folder.name for size in ("70B", "30B", "8x7B")) else 1
         job = (
             "algorithm=grpo",
             f"models.actor.path={folder}",
             f"cluster.nodes={nodes}",
             "json=true",
         )
-        if "experts" in (folder / "config.json").read_text():
-            with pytest.raises(InputError, match="mixture of experts"):
-                plan(*job)
-        else:
-            assert plan(*job)["step_seconds"] > 0
+        assert plan(*job)["step_seconds"] > 0
