@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 
 from conf.compose import compose
+from conf.schema import Config
 from conf.sections import Train
 from runtime import bootstrap
 from runtime.algorithms import sft
@@ -17,20 +18,26 @@ from runtime.kernels.sampling_params import SamplingParams
 from runtime.model.stage import Stage
 from runtime.model.weights import Weights
 from runtime.training.trainer import Trainer
+from search.costs.datasheet import datasheet
 from search.plan.model.reading import read_spec
-from search.plan.placement import Layout
+from search.plan.placement import Layout, Placement
+from search.plan.plan import load_plan
 from tests.support import models, stages, traffic
+from tests.support.data import save_rows
 from tests.support.fake_cuda import OnlyMeta
 from tests.support.parity import ROWS, assert_matches, reference
-from tests.support.runs import difference
+from tests.support.runs import at, difference, train
+from toolkit.inputs.check import check_inputs, data_lengths
 from toolkit.inputs.models import SHAPES
+from toolkit.planning import selection
 
 soak = pytest.mark.soak
 
 
-def train_and_probe(mpi, folder, layout, keys=()):
+def train_and_probe(mpi, folder, placement, keys):
     """A replica's outputs for its share of ROWS, and this rank's intervals of the gradient."""
 
+    layout = placement.layout
     with traffic.recording() as log:
         world = bootstrap.start(compose([f"cluster.devices_per_node={mpi.size}", *keys]), mpi)
         world.network.connect(layout.collective_groups(trains=True))
@@ -41,7 +48,9 @@ def train_and_probe(mpi, folder, layout, keys=()):
         found["greedy"] = stages.sample(weights, mesh, prompts, max_new_tokens=10, temperature=0)
         masks = [np.ones(len(answer), bool) for _, group in rows for answer in group]
         head, units = stages.readout_of(rows, fn=sft.loss, response_mask=masks)
-        trainer = Trainer(weights, mesh, Train(beta1=0, max_grad_norm=0))
+        mesh = Mesh(world.network, layout, sequence_parallel=placement.sequence_parallel)
+        settings = Train(beta1=0, max_grad_norm=0)
+        trainer = Trainer(weights, mesh, settings, keep_tokens=placement.keep_tokens)
         trainer.train(head, [[units] if units else []], lr=0)
         world.barrier()
         world.close()
@@ -49,10 +58,11 @@ def train_and_probe(mpi, folder, layout, keys=()):
     return found, [(each.piece, each.start, each.values.numpy()) for each in intervals], log
 
 
-def assert_as_in_transformers(ranks, folder, layout, keys=()):
+def assert_as_in_transformers(ranks, folder, layout, keys=(), **options):
     """Log-probs, greedy answers and the gradient. Returns the ranks' traffic."""
+    placement = Placement(layout=layout, **options)
     found, intervals, logs = zip(
-        *ranks.run(layout.size, train_and_probe, folder, layout, keys), strict=True
+        *ranks.run(layout.size, train_and_probe, folder, placement, keys), strict=True
     )
     traffic.check(logs)
     model = models.load(folder)
@@ -76,7 +86,9 @@ def assert_as_in_transformers(ranks, folder, layout, keys=()):
 @pytest.mark.parametrize(
     ("family", "config", "layout"),
     [
-        ("qwen3_moe", {"norm_topk_prob": False}, Layout(dp=2, ep=2, tp=2, pp=2)),
+        pytest.param(
+            "qwen3_moe", {"norm_topk_prob": False}, Layout(dp=2, ep=2, tp=2, pp=2), marks=soak
+        ),
         ("mixtral", {"fused": True}, Layout(dp=4, ep=4)),
         pytest.param("mixtral", {}, Layout(dp=2, ep=2, tp=2, pp=2), marks=soak),
         pytest.param("mixtral", {"num_experts_per_tok": 5}, Layout(tp=3), marks=soak),
@@ -96,9 +108,10 @@ def test_the_triton_kernels_match_transformers_under_tp_and_ep(ranks, tmp_path):
     assert_as_in_transformers(ranks, folder, Layout(dp=4, ep=4, tp=2), ["runtime.kernels=triton"])
 
 
-def save_collapsed(folder):
+def save_collapsed(folder, width=24):
     """Every token takes the first 2 of 12 experts: they alone weigh a feature that all share."""
-    model = models.load(models.save_tiny(folder, "qwen3_moe", vocab_size=300, num_experts=12))
+    sizes = {"vocab_size": 300, "num_experts": 12, "moe_intermediate_size": width}
+    model = models.load(models.save_tiny(folder, "qwen3_moe", **sizes))
     with torch.no_grad():
         model.model.embed_tokens.weight[:, 0] = 8
         for layer in (0, 2):
@@ -108,15 +121,35 @@ def save_collapsed(folder):
 
 
 @pytest.mark.parametrize(
-    "layout",
-    [Layout(dp=2, ep=2, tp=2), pytest.param(Layout(dp=4, ep=4, pp=2), marks=soak)],
+    ("layout", "options"),
+    [
+        (Layout(dp=2, ep=2, tp=2), {}),
+        pytest.param(Layout(dp=4, ep=4, tp=2), {"recompute": True}, marks=soak),
+        pytest.param(Layout(dp=4, ep=4, tp=2), {"sequence_parallel": True}, marks=soak),
+    ],
     ids=str,
 )
-def test_a_collapsed_router_drops_no_token(ranks, tmp_path, layout):
-    logs = assert_as_in_transformers(ranks, save_collapsed(tmp_path), layout)
-    if layout.tp > 1:  # The first tp rank has all the load, and so runs slices.
-        crowded, idle = (sum(each[0] == traffic.ALL_TO_ALL for each in log) for log in logs[:2])
-        assert crowded > 2 * idle > 0
+def test_a_collapsed_router_drops_no_token(ranks, tmp_path, layout, options):
+    logs = assert_as_in_transformers(ranks, save_collapsed(tmp_path), layout, **options)
+    # The first tp rank has all the load, and so runs slices.
+    crowded, idle = (sum(each[0] == traffic.ALL_TO_ALL for each in log) for log in logs[:2])
+    assert crowded > 2 * idle > 0
+
+
+@soak
+@pytest.mark.parametrize("plan", [at(dp=4, ep=4), at(dp=4, ep=4, recompute=True), at(tp=3)])
+def test_a_collapsed_router_takes_no_more_memory_than_predicted(ranks, tmp_path, plan):
+    rows = [{"prompt": "ab" * 20, "completion": "cd" * 100}] * 8
+    keys = {"algorithm": "sft", "models.actor.path": save_collapsed(tmp_path / "model", 96)}
+    keys |= {"data.path": save_rows(tmp_path / "rows.jsonl", rows), "checkpoint.final": False}
+    keys |= {"train.batch_size": 8, "train.steps": 1, "runtime.count_tensors": True}
+    run = train(ranks, tmp_path / "run", keys | {"cluster.devices_per_node": 4}, {"rest": plan})
+    checked = check_inputs(Config.load(run.folder.config))
+    task = checked.config, checked.graph, checked.specs, datasheet(checked.config)
+    chosen = selection.price_plan(*task, load_plan(run.folder.plan), data_lengths(checked.inputs))
+    [measured] = run.column("memory_gb")
+    assert chosen.untraced is None
+    assert (np.array(chosen.plan.predicted.peak_memory_gb) >= measured).all()
 
 
 def test_a_decode_round_under_tp_and_ep_reads_no_value():

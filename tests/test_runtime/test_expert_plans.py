@@ -54,10 +54,10 @@ PLANS = {
     ),
 }
 SOAK_PLANS = {
-    "ep8, a rank with no expert": ({"rest": at(dp=8, ep=8)}, ("no sample", "sliced")),
+    "ep8, a rank with no expert": ({"rest": at(dp=8, ep=8)}, ("no sample",)),
     "tp6": ({"rest": at(tp=6, micro_batch_tokens=40)}, ("sliced",)),
     "ep2 tp2 pp2": ({"rest": at(dp=2, ep=2, tp=2, pp=2, micro_batch_tokens=20)}, ()),
-    "ep4 tp2, recomputed": ({"rest": at(dp=4, ep=4, tp=2, recompute=True)}, ("sliced",)),
+    "ep4 tp2, recomputed": ({"rest": at(dp=4, ep=4, tp=2, recompute=True)}, ()),
     "ep2 pp3, a stage with no experts": (
         {"rest": at(dp=2, ep=2, pp=3, micro_batch_tokens=1)},
         ("idle pass",),
@@ -69,7 +69,7 @@ SOAK_PLANS = {
             "ref_inf": at(dp=4, ep=4, tp=2, sequence_parallel=True),
             "actor_train": at(dp=4, ep=4, tp=2, sequence_parallel=True, host_optimizer=True),
         },
-        ("no sample", "sliced"),
+        ("no sample",),
     ),
     "ep2 in dp6": ({"rest": at(dp=6, ep=2, micro_batch_tokens=12)}, ("no sample",)),
     "offloaded and prefetched beside calls that only ep joins": (
@@ -219,7 +219,8 @@ def test_other_graphs_stay_in_lockstep(ranks, keys, alone, tmp_path, changes, pl
     assert_same_result(run, alone(changes), ["actor"], steps=[changes.get("train.steps", 2)])
 
 
-@pytest.mark.parametrize("plan", [at(dp=3, ep=3), pytest.param(at(dp=2, ep=2, pp=2), marks=soak)])
+@soak
+@pytest.mark.parametrize("plan", [at(dp=3, ep=3), at(dp=2, ep=2, pp=2)])
 def test_skipped_samples_and_evaluations_stay_in_lockstep(ranks, keys, alone, tmp_path, plan):
     held_out = save_rows(tmp_path / "held_out.jsonl", [{"prompt": "ab" * n} for n in range(1, 5)])
     changes = {"reward.fn": keys["reward.fn"].replace(":spread", ":score"), "train.kl_coef": 0}
