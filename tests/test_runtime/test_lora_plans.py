@@ -1,5 +1,6 @@
 """With LoRA the reference is the base, a base stays in its layout, and only adapters move."""
 
+import json
 import os
 import shutil
 
@@ -8,12 +9,14 @@ import pytest
 
 from conf.compose import compose
 from conf.errors import InputError
+from search.plan.plan import load_plan
 from search.plan.shards import shard_on
 from tests.support.data import save_rows
-from tests.support.models import save_with_many_ends
+from tests.support.models import TINY, save_with_many_ends
 from tests.support.runs import Finished, assert_same_result, at, difference, prepare, train
 from tests.support.stale_runs import train_watched
 from tests.test_runtime.test_cuda_jobs import ON_CUDA, serve_with_slow_rounds
+from tests.test_search.test_traced_memory import SIZES, priced
 from toolkit.inputs.check import check_inputs
 from toolkit.lifecycle.sources import replaced, sources_of
 
@@ -37,7 +40,7 @@ PLANS = {
     },
     "partly in the home's memory": {"actor_gen": at(dp=4), "ref_inf": at(2, dp=2), "rest": at(1)},
 }
-CASES = [each if n < 2 else pytest.param(each, marks=soak) for n, each in enumerate(PLANS)]
+CASES = [each if n == 1 else pytest.param(each, marks=soak) for n, each in enumerate(PLANS)]
 
 
 @pytest.fixture(scope="module")
@@ -96,6 +99,7 @@ def test_a_plan_gives_one_process_s_result_and_moves_only_adapters(
     assert run.column("realloc_bytes") == [moved] * 3 and moved
 
 
+@soak
 def test_the_reference_takes_no_memory_where_its_shard_already_is(ranks, keys, tmp_path):
     keys = keys | {"train.steps": 1, "runtime.count_tensors": True, "checkpoint.final": False}
     plan = {"actor_gen": at(1, dp=2), "ref_inf": at(0, dp=2), "actor_train": at(0)}
@@ -105,6 +109,40 @@ def test_the_reference_takes_no_memory_where_its_shard_already_is(ranks, keys, t
     base = sum(piece.size for piece in shard_on(checked(keys).specs["actor"].base, at().layout, 0))
     saved = (np.array(own) - shared)[0] * 1e9 / (4 * base)
     assert saved == pytest.approx([1, 1, 0], abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("more", "plan"),
+    [
+        ({}, {"actor_gen": at(dp=2, offload=True), "rest": at(pp=2, micro_batch_tokens=90)}),
+        pytest.param(
+            {}, {"actor_gen": at(1, dp=2), "ref_inf": at(2), "rest": at(tp=2)}, marks=soak
+        ),
+        pytest.param(
+            {"models.actor.lora_targets": "[q_proj,v_proj]", "models.actor.lora_rank": 64},
+            {"actor_gen": at(tp=2), "rest": at(dp=2, recompute=True)},
+            marks=soak,
+        ),
+        pytest.param(
+            {"algorithm": "ppo", "models.critic.lora_rank": 32, "generation.lag": 1},
+            {"actor_gen": at(2, prefetch=1), "critic_inf": at(1, dp=2), "rest": at(dp=2)},
+            marks=soak,
+        ),
+    ],
+)
+def test_no_device_holds_more_than_printed(ranks, keys, tmp_path, more, plan):
+    model = shutil.copytree(TINY, tmp_path / "model")
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | SIZES))
+    keys = keys | {"models.actor.path": model, "models.actor.random_weights": True}
+    keys |= {"runtime.count_tensors": True, "checkpoint.final": False, "checkpoint.every_steps": 0}
+    keys |= {"train.steps": 2, "cluster.devices_per_node": 3, "generation.min_new_tokens": 8} | more
+    run = train(ranks, tmp_path / "run", keys, plan)
+    chosen = priced(keys, load_plan(run.folder.plan))
+    measured = np.max(run.column("memory_gb"), axis=0)
+    predicted = np.array(chosen.plan.predicted.peak_memory_gb[: len(measured)])
+    assert chosen.untraced is None
+    assert (predicted >= measured).all() and predicted.max() <= 1.15 * measured.max()
 
 
 def test_a_stale_run_resumes_under_another_plan(ranks, keys, tmp_path):
@@ -121,7 +159,8 @@ def test_a_stale_run_resumes_under_another_plan(ranks, keys, tmp_path):
     assert rewards[0] == pytest.approx(rewards[1])
 
 
-@pytest.mark.parametrize("offload", [pytest.param(False, marks=soak), True])
+@soak
+@pytest.mark.parametrize("offload", [False, True])
 def test_graphs_stay_valid_while_adapters_arrive_over_a_kept_base(ranks, keys, tmp_path, offload):
     keys = keys | {"generation.lag": 1, "train.steps": 4, "runtime.poison": True}
     keys |= {"generation.min_new_tokens": 8, "train.batch_size": 2}
