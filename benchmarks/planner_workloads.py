@@ -93,7 +93,19 @@ KINDS = {
         "dpo", "mixtral", None, "train.batch_size=6", plans=("search", "tp", "ep", "pp")
     ),
     "grpo-lora": Scenario(
-        "grpo", "untied", (48, 16), f"{_GRPO} {_LORA}", plans=("search", "one-device", "tp")
+        "grpo",
+        "untied",
+        (48, 16),
+        f"{_GRPO} {_LORA}",
+        plans=("search", "one-device", "tp", "mixed"),
+    ),
+    "dpo-lora": Scenario(
+        "dpo",
+        "qwen3",
+        None,
+        f"train.batch_size=6 {_LORA} models.actor.lora_targets=[q_proj,v_proj]",
+        held_out=True,
+        plans=("search", "pp"),
     ),
     "sft-memory": Scenario(
         "sft", "untied", (64, 448), "train.batch_size=2", plans=("search", "sequence", "host")
