@@ -40,14 +40,13 @@ _AXES = "HEIGHT", "WIDTH", "DEPTH"
 # By the most rows in an average group. Few are bound by reading the weights, and many by FLOPs.
 _TILES = {16: MatmulTile(16, 64, 128, 4, 4), 96: MatmulTile(64, 128, 64, 4, 4)}
 _LARGE_TILE = MatmulTile(128, 256, 64, 8, 3)
-_GRADIENT_TILE = MatmulTile(128, 128, 64, 4, 3)
+_GRADIENT_TILE = MatmulTile(128, 128, 64, 8, 3)
 # fp32 does not use tensor cores.
 _FP32_TILE = MatmulTile(32, 64, 16, 4, 2)
 # Programs that run at once cover this many tiles of rows, so that both inputs stay in L2.
 _BAND = tl.constexpr(8)
 # One build serves up to so many groups, so the check at a job's start tries the builds that run.
 _USUAL_GROUPS = 128
-_ATOMIC = False
 
 
 def multiply(
@@ -93,13 +92,14 @@ def accumulate(
     count, outputs, inputs = total.shape
     chosen = _FP32_TILE if x.element_size() == 4 else _GRADIENT_TILE
     sizes = chosen.constants(outputs, inputs, None)
+    if gathers:  # The loads of a row's token and of that token take a stage each.
+        sizes["num_stages"] = 2 * chosen.stages - 1
     tiles = triton.cdiv(outputs, sizes["HEIGHT"]) * triton.cdiv(inputs, sizes["WIDTH"])
     launch(
         _accumulate,
         (count * tiles,),
         *(total, grad.contiguous(), x.contiguous(), groups.offsets),
         *(groups.sources if gathers else None, outputs, inputs, *total.stride()),
-        ATOMIC=_ATOMIC,
         **sizes,
     )
 
@@ -209,7 +209,6 @@ def _accumulate(
     GROUP_STRIDE: tl.constexpr,
     OUTPUT_STRIDE: tl.constexpr,
     INPUT_STRIDE: tl.constexpr,
-    ATOMIC: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -235,11 +234,9 @@ def _accumulate(
             total = dot(tl.trans(grad), tl.load(x_ptrs, rows & columns, 0.0), total)
         total_ptrs = total_ptr + group.to(tl.int64) * GROUP_STRIDE
         total_ptrs += output.to(tl.int64)[:, None] * OUTPUT_STRIDE + column[None, :] * INPUT_STRIDE
-        mask = outputs[:, None] & columns
-        if ATOMIC:
-            tl.atomic_add(total_ptrs, total, mask, sem="relaxed")
-        else:
-            tl.store(total_ptrs, tl.load(total_ptrs, mask, 0.0) + total, mask)
+        # No other program adds here. A load and a store would take twice the registers, and leave
+        # no room for a second program to multiply meanwhile.
+        tl.atomic_add(total_ptrs, total, outputs[:, None] & columns, sem="relaxed")
 
 
 grouped_matmul = GroupedMatmul(multiply, accumulate)
