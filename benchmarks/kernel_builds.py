@@ -1,6 +1,6 @@
 """Compiles every Triton kernel for A100 and H100, and reads its registers. It needs no GPU.
 
-python -m benchmarks.kernel_builds [SHAPE:TP...]
+python -m benchmarks.kernel_builds [SHAPE:TP[:LORA_RANK]...]
 
 Exit status 1 if a kernel spills registers, or needs more shared memory than an A100 gives it.
 """
@@ -21,11 +21,14 @@ from conf.compose import compose
 from profiler.meta import launching, meta_device
 from runtime.kernel_check.cases import KernelCase
 from search.plan.kernels import EXPERT_OPERATIONS, TRITON_OPERATIONS, expected
+from search.plan.model.lora import Lora
 from toolkit.checkup.setup import built_in_spec
 
 ARCHITECTURES = (80, 90)
-# Qwen3 has the norms of queries and keys. Of a model with experts, only their kernels are built.
-PARTS = ("llama-3.1-8b:1", "llama-3.1-70b:1", "llama-3.1-70b:8", "qwen3-8b:1", "qwen3-30b-a3b:1")
+# Qwen3 has the norms of queries and keys.
+DENSE_PARTS = ("llama-3.1-8b:1", "llama-3.1-70b:1", "llama-3.1-70b:8", "qwen3-8b:1")
+# Of a model with experts, only their kernels are built.
+PARTS = (*DENSE_PARTS, "qwen3-30b-a3b:1")
 _MAX_SHARED_BYTES = 163 * 1024
 
 
@@ -53,8 +56,10 @@ def build(architecture: int, parts: list[str]) -> dict[str, list[Build]]:
 
     config = compose(["cluster.device=cuda"])
     device = meta_device(config, expected(config))
-    for name, _, tp in (part.partition(":") for part in parts):
-        case = KernelCase(device=device, spec=built_in_spec(name), tp=int(tp or 1), tokens=8192)
+    for name, *numbers in (part.split(":") for part in parts):
+        tp, *rank = map(int, numbers or ["1"])
+        spec = built_in_spec(name).with_lora(Lora(rank=rank[0])) if rank else built_in_spec(name)
+        case = KernelCase(device=device, spec=spec, tp=tp, tokens=8192)
         with launching(compile_only):
             for operation in EXPERT_OPERATIONS if case.spec.experts else TRITON_OPERATIONS:
                 getattr(case, operation)()(getattr(device.kernels, operation))

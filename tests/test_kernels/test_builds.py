@@ -7,19 +7,33 @@ import sys
 import pytest
 import torch
 
+from benchmarks.kernel_builds import DENSE_PARTS
 from benchmarks.kernel_counts import count
+from search.plan.kernels import EXPERT_OPERATIONS
 from tests.support.shared import ROOT
 
 
-def test_every_kernel_compiles_for_a100_and_h100_at_8b_and_70b_without_spills(tmp_path):
-    environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-m", "benchmarks.kernel_builds"]
+def assert_built(cache, parts, *, of_experts):
+    """All kernels of experts, or all others, for A100 and H100 and without spills."""
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache)}
+    command = [sys.executable, "-m", "benchmarks.kernel_builds", *parts]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    sources = [path.read_text() for path in (ROOT / "runtime/kernels").glob("*_triton.py")]
+    paths = (ROOT / "runtime/kernels").glob("*_triton.py")
+    paths = [p for p in paths if p.name.startswith(EXPERT_OPERATIONS) == of_experts]
     # Only the functions that are launched name arguments not to specialize on.
-    kernels = sum(text.count("@triton.jit(") for text in sources)
+    kernels = sum(path.read_text().count("@triton.jit(") for path in paths)
     assert done.stdout.count("| sm_80 |") == done.stdout.count("| sm_90 |") == kernels > 0
+
+
+def test_every_kernel_compiles_for_a100_and_h100_at_8b_and_70b_without_spills(tmp_path):
+    assert_built(tmp_path, DENSE_PARTS, of_experts=False)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("part", ["qwen3-30b-a3b:1", "qwen3-30b-a3b:1:32", "mixtral-8x7b:8"])
+def test_the_kernels_of_experts_compile_without_spills(tmp_path, part):
+    assert_built(tmp_path, [part], of_experts=True)
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="its meta addmm has no out_dtype")

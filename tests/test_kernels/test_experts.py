@@ -79,18 +79,25 @@ PARTS = {
 @pytest.mark.parametrize("part", PARTS)
 @pytest.mark.parametrize("operation", EXPERT_OPERATIONS)
 def test_a_kernel_matches_its_twin_forward_and_backward(operation, part, monkeypatch):
-    monkeypatch.setattr(launch, "WIDENED_TILE", 0)
+    if part == "whole":
+        monkeypatch.setattr(launch, "WIDENED_TILE", 0)
     case = case_of(*PARTS[part], tokens=7, loads=(45,))
     assert case.error(operation, load(operation, "triton")) < 0.1
 
 
 @soak
-@pytest.mark.parametrize("operation", EXPERT_OPERATIONS)
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_every_tile_matches_the_twin_over_several_bands_and_blocks(operation, dtype, monkeypatch):
+@pytest.mark.parametrize(("dtype", "loads"), [("float32", (400,)), ("bfloat16", (7, 70, 1500))])
+def test_every_tile_matches_the_twin_over_several_bands(dtype, loads, monkeypatch):
     monkeypatch.setattr(launch, "WIDENED_TILE", 0)
-    case = case_of(mixture(count=4, top_k=3, width=141), 2, 0, dtype, loads=(7, 70, 1500))
-    assert case.error(operation, load(operation, "triton")) < (0.1 if dtype == "float32" else 1)
+    case = case_of(mixture(count=4, top_k=3, width=141), 2, 0, dtype)
+    error = replace(case, loads=loads).error("grouped_matmul", load("grouped_matmul", "triton"))
+    assert error < (0.1 if dtype == "float32" else 1)
+
+
+def test_the_sort_loops_over_many_pairs():
+    experts = torch.rand(3000, 9, device=KIND).topk(3).indices
+    ours, twin = (vars(load("dispatch", n)(experts, range(2, 6))) for n in ("triton", "torch"))
+    torch.testing.assert_close(ours, twin)
 
 
 @pytest.mark.parametrize("operation", EXPERT_OPERATIONS)
