@@ -210,9 +210,10 @@ def test_ppo_over_nodes_with_the_collectives_of_a_cuda_run(ranks, keys, alone, t
         {"generation.slices": 3, "generation.max_new_tokens": 24, "train.steps": 4},
         {"algorithm": "dapo", "train.oversample": 2},
         {"models.actor.lora_rank": 2, "train.lr": 1e-2},
+        {"generation.routing_replay": True, "train.router_aux_loss_coef": 0.01},
         {"train.ref_ema": 0.3, "generation.stop": "[a,b,c]"},
     ],
-    ids=["dpo", "lag", "slices", "filter", "lora", "ema"],
+    ids=["dpo", "lag", "slices", "filter", "lora", "replay", "ema"],
 )
 def test_other_graphs_stay_in_lockstep(ranks, keys, alone, tmp_path, changes, plan):
     run = train(ranks, tmp_path, keys | changes, {"rest": plan})
