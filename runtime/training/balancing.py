@@ -17,7 +17,7 @@ from runtime.model.pack import Pack
 from runtime.model.stage import Stage
 from runtime.model.sublayers import Observer
 from runtime.samples import Results
-from runtime.training.expert_load import ExpertLoad
+from runtime.training.load_counter import LoadCounter
 from search.plan.batching import Unit
 
 
@@ -32,7 +32,7 @@ class BalancingLoss:
         self, stage: Stage, loss_head: LossHead, minibatch: Sequence[Sequence[Unit]], coef: float
     ) -> None:
         assert stage.spec.experts
-        self._stage, self._load, mesh = stage, ExpertLoad(stage), stage.mesh
+        self._stage, self._load, mesh = stage, LoadCounter(stage), stage.mesh
         shape = len(self._load.rows), stage.spec.experts.count
         self._probabilities = torch.zeros(shape, dtype=torch.float64, device=stage.device.place)
         results = Results(loss_head.samples.call)

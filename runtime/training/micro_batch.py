@@ -9,7 +9,7 @@ from runtime.errors import algorithm_backward
 from runtime.loss_head import LossHead
 from runtime.model.stage import Stage
 from runtime.training.balancing import BalancingLoss
-from runtime.training.expert_load import ExpertLoad
+from runtime.training.load_counter import LoadCounter
 from search.plan.batching import Unit
 
 
@@ -29,7 +29,7 @@ class MicroBatch:
         units: Sequence[Unit],
         *,
         recompute: int,
-        load: ExpertLoad | None = None,
+        load: LoadCounter | None = None,
         balancing: BalancingLoss | None = None,
     ) -> None:
         self._stage, self._loss_head, self._units = stage, loss_head, units

@@ -14,9 +14,9 @@ from runtime.loss_head import LossHead
 from runtime.model.stage import Stage
 from runtime.model.weights import Weights
 from runtime.training.balancing import BalancingLoss
-from runtime.training.expert_load import ExpertLoad
 from runtime.training.gradients import Gradients
 from runtime.training.idle_pass import IdlePass
+from runtime.training.load_counter import LoadCounter
 from runtime.training.micro_batch import MicroBatch
 from runtime.training.optimizer import Optimizer
 from runtime.training.pipeline import one_forward_one_backward
@@ -62,7 +62,7 @@ class Trainer:
         """
         gradients = Gradients(self._weights, self._mesh)
         stage = Stage(self._weights, self._mesh, gradients.flat)
-        load = ExpertLoad(stage) if stage.spec.experts else None
+        load = LoadCounter(stage) if stage.spec.experts else None
         updates = [
             self._update(stage, gradients, loss_head, minibatch, lr, counted, load)
             for _ in range(self._settings.epochs)
@@ -86,7 +86,7 @@ class Trainer:
         minibatch: Minibatch,
         lr: float,
         skipped: Minibatch,
-        load: ExpertLoad | None,
+        load: LoadCounter | None,
     ) -> dict[str, float] | None:
         """One update. Returns its losses and the gradient's norm, or None if it was skipped."""
         coef = self._settings.router_aux_loss_coef

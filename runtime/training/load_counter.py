@@ -8,7 +8,7 @@ from runtime.model.stage import Stage
 from runtime.model.sublayers import Observer
 
 
-class ExpertLoad:
+class LoadCounter:
     """Counts over any number of passes. A shared prompt counts once for each of its answers."""
 
     def __init__(self, stage: Stage) -> None:
