@@ -8,6 +8,7 @@ from benchmarks.planner_problems import optimum, problem_of
 from benchmarks.planner_search import LARGE
 from search.advice import changed
 from search.bounds import CandidateBound
+from search.estimate.estimator import Estimator
 from search.estimate.prediction import complete_plan
 from search.plan.plan import check_plan
 from search.planner import Planner, price
@@ -128,7 +129,9 @@ def test_the_heuristic_takes_the_largest_tp_and_the_least_pp_that_fits():
     planner = quickly("algorithm=sft cluster.nodes=8 cluster.device_memory_gb=38", "llama-3.1-70b")
     [layout] = planner.baselines["heuristic"].candidate.layouts
     assert (layout.dp, layout.tp, layout.pp) == (2, 8, 4)
-    assert planner.estimator.prices.call("actor_train", replace(layout, dp=4, pp=2)).floor == inf
+    # Fewer stages would take a host optimizer.
+    on_device = Estimator(planner.problem, {"actor_train": {"host_optimizer": False}})
+    assert on_device.prices.call("actor_train", replace(layout, dp=4, pp=2)).floor == inf
 
 
 def test_split_gives_each_model_one_layout_on_devices_of_its_own():
