@@ -94,8 +94,8 @@ def assert_identical(run, expected, step=None):
     ("job", "placement"),
     [
         ("ppo", at(tp=2, pp=2, micro_batch_tokens=24, **BOTH)),
-        ("lora", at(tp=2, recompute=True, **BOTH)),
-        ("experts", at(dp=2, ep=2, tp=2, micro_batch_tokens=20, **BOTH)),
+        soak("lora", at(tp=2, recompute=True, **BOTH)),
+        soak("experts", at(dp=2, ep=2, tp=2, micro_batch_tokens=20, **BOTH)),
         soak("ppo", at(dp=2, tp=4, recompute=True, **SPLIT)),
         soak("ppo", at(tp=3, recompute=True, recompute_above=20, **SPLIT)),
         soak("ppo", at(dp=3, offload=True, **HOST)),
@@ -121,6 +121,7 @@ def test_fewer_tokens_than_ranks_with_the_collectives_of_a_cuda_run(ranks, jobs,
     assert_same_result(split, train(ranks, tmp_path / "alone", keys), ["actor"])
 
 
+@pytest.mark.soak
 def test_stages_send_only_their_own_tokens(ranks, jobs, tmp_path):
     def sent(name, **settings):
         plan = {"rest": at(tp=2, pp=2, **settings)}

@@ -31,6 +31,10 @@ EXPERTS = {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok
 EXPERTS |= {"architectures": ["MixtralForCausalLM"], "intermediate_size": 48}
 
 
+def soak(*values):
+    return pytest.param(*values, marks=pytest.mark.soak)
+
+
 def searched(problem):
     planner = Planner(problem)
     best = planner.search().best
@@ -119,7 +123,7 @@ def test_settings_without_effect_are_named():
     "placement",
     [
         at(tp=8, recompute=True, sequence_parallel=True),
-        at(tp=4, pp=2, recompute=True, recompute_above=9000, sequence_parallel=True),
+        soak(at(tp=4, pp=2, recompute=True, recompute_above=9000, sequence_parallel=True)),
     ],
 )
 def test_the_closed_forms_are_a_little_over_the_traced_memory(placement):
@@ -129,10 +133,6 @@ def test_the_closed_forms_are_a_little_over_the_traced_memory(placement):
     ranked = predict(problem, placement).peak_memory_gb
     assert traced.untraced is None
     assert 1 <= max(ranked) / max(traced.plan.predicted.peak_memory_gb) < 1.15
-
-
-def soak(*values):
-    return pytest.param(*values, marks=pytest.mark.soak)
 
 
 @pytest.mark.parametrize(
