@@ -12,7 +12,7 @@ from conf.errors import InputError
 from search.plan.plan import load_plan
 from search.plan.shards import shard_on
 from tests.support.data import save_rows
-from tests.support.models import TINY, save_with_many_ends
+from tests.support.models import TINY, save_tiny, save_with_many_ends
 from tests.support.runs import Finished, assert_same_result, at, difference, prepare, train
 from tests.support.stale_runs import train_watched
 from tests.test_runtime.test_cuda_jobs import ON_CUDA, serve_with_slow_rounds
@@ -97,6 +97,24 @@ def test_a_plan_gives_one_process_s_result_and_moves_only_adapters(
     home, spec = plan.get("actor_train", plan.get("rest")).layout, checked(keys).specs["actor"]
     moved = adapter_bytes_lacking(spec, home, plan["actor_gen"].layout)
     assert run.column("realloc_bytes") == [moved] * 3 and moved
+
+
+@soak
+def test_experts_and_their_adapters_reach_another_split(ranks, keys, tmp_path):
+    keys = keys | {"models.actor.path": save_tiny(tmp_path / "actor", "qwen3_moe", vocab_size=301)}
+    plan = {
+        "actor_gen": at(dp=2, ep=2, offload=True),
+        "ref_inf": at(1, tp=2, sequence_parallel=True),
+        "actor_train": at(dp=3, ep=3, host_optimizer=True),
+    }
+    alone, apart = (
+        train(ranks, tmp_path / "alone", keys),
+        train(ranks, tmp_path / "run", keys, plan),
+    )
+    assert_same_result(apart, alone, ["actor"], weights=1e-4)
+    home, spec = plan["actor_train"].layout, checked(keys).specs["actor"]
+    moved = adapter_bytes_lacking(spec, home, plan["actor_gen"].layout)
+    assert apart.column("realloc_bytes") == [moved] * 3
 
 
 @soak
