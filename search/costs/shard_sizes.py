@@ -123,19 +123,19 @@ class ShardElements:
 
 def shard_elements(spec: ModelSpec, layout: Layout, *, padded: bool = False) -> ShardElements:
     """With the embedding and the head. `padded` bounds the buffers, whose buckets dp divides."""
-    kinds = _stage_elements(spec, layout.tp, layout.pp, layout.ep)
+    kinds = list(_stage_elements(spec, layout.tp, layout.pp, layout.ep))
     if padded:
         # Each kind has a bucket for each layer, and at most three more.
         each = (len(spec.layers) // layout.pp + 4) * BUCKET_ALIGNMENT
         replicas = layout.dp, layout.degree("edp"), layout.dp * (2 if spec.experts else 1)
         kinds = [own + each * n * own.any() for own, n in zip(kinds, replicas, strict=True)]
-    return _by_kind(*kinds, layout)
+    return _by_kind(kinds, layout)
 
 
 def layer_elements(spec: ModelSpec, layout: Layout) -> ShardElements:
     """Of each kind, the most that a rank has in one layer."""
     layers = [_layer_elements(layer, layout.tp, layout.ep) for layer in spec.distinct_layers]
-    return _by_kind(*np.max(layers, axis=(0, 2, 3)).tolist(), layout)
+    return _by_kind(np.max(layers, axis=(0, 2, 3)).tolist(), layout)
 
 
 def trained_by_layer(spec: ModelSpec) -> np.ndarray:
@@ -168,7 +168,8 @@ def trained_parameters(spec: ModelSpec) -> int:
     return int(shard_elements(spec, Layout()).trained.item())
 
 
-def _by_kind(dense: Numbers, experts: Numbers, frozen: Numbers, layout: Layout) -> ShardElements:
+def _by_kind(kinds: list[Numbers], layout: Layout) -> ShardElements:
+    dense, experts, frozen = kinds
     owned = dense / layout.dp + experts / layout.degree("edp")
     return ShardElements(dense=dense, experts=experts, frozen=frozen, owned=owned)
 
