@@ -32,7 +32,7 @@ def with_routing(stages: StageCosts, options: Options) -> Options:
     size = (9.0 if call.records else 2.0) * record_bytes(call, spec) * tokens
     if balances and spec.experts:
         # A layer that is not recomputed keeps the router's logits.
-        keeps = ~options.recompute | (options.recompute_above > 0)
+        keeps = ~options.recompute | np.asarray(options.recompute_above, bool)
         layers = np.where(keeps, stages.layers[0] * layout.pp, 1) + _BALANCING_TEMPORARIES
         size = size + 4 * spec.experts.count * layers * tokens
         batches = stages.fed(batches)

@@ -318,3 +318,10 @@ def test_with_a_balancing_loss_no_sample_is_skipped():
 def test_a_dense_model_is_refused_by_the_key(key):
     with pytest.raises(InputError, match=f"{key.partition('=')[0]} needs a mixture of experts"):
         find_specs(compose(["algorithm=grpo", "models.actor.path=tiny", key]))
+
+
+@soak
+def test_a_lora_model_replays_and_balances_alike_on_two_plans(ranks, tmp_path):
+    keys = STALE | {"models.actor.lora_rank": 2}
+    alone, spread = train(ranks, tmp_path / "a", keys), train(ranks, tmp_path / "b", keys, SPREAD)
+    assert_same_result(spread, alone, ["actor"])
