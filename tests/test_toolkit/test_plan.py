@@ -78,17 +78,18 @@ def test_printed_calls_and_a_saved_plan_price_the_same_again(plan, tmp_path):
 
 def test_settings_that_a_plan_file_leaves_open_are_chosen_to_fit(plan, tmp_path):
     path, tight = tmp_path / "plan.yaml", ("algorithm=sft", "cluster.device_memory_gb=27")
-    path.write_text("format: 1\ncalls: {actor_train: {tp: 8}}")
+    plain = "sequence_parallel: false, host_optimizer: false"
+    path.write_text("format: 1\ncalls: {actor_train: {tp: 8, " + plain + "}}")
     long = (*tight, "workload.response_tokens=8192", f"plan={path}", "json=true")
     assert plan(*long)["calls"]["actor_train"]["recompute"]
-    path.write_text("format: 1\ncalls: {actor_train: {tp: 8, recompute: false}}")
+    path.write_text("format: 1\ncalls: {actor_train: {tp: 8, recompute: false, " + plain + "}}")
     with pytest.raises(InputError, match=r"does not fit.*during actor_train.*plan=search finds"):
         plan(*long)
 
 
 @pytest.mark.soak
 def test_when_nothing_fits_the_least_nodes_are_named(plan):
-    large = ("algorithm=grpo", "models.actor.path=llama-3.1-70b")
+    large = ("algorithm=grpo", "models.actor.path=llama-3.1-70b", "cluster.devices_per_node=2")
     said = toolkit("plan", *JOB, *large, status=2).said
     assert re.search(r"would need [\d.]+ GB during actor_train \(.*optimizer state", said)
     nodes = int(re.search(r"cluster.nodes=(\d+)", said)[1])
@@ -98,14 +99,14 @@ def test_when_nothing_fits_the_least_nodes_are_named(plan):
 
 
 def test_when_sequences_are_too_long_a_length_that_fits_is_named(plan):
-    job = ("algorithm=sft", "cluster.device_memory_gb=27")
+    job = ("algorithm=sft", "cluster.device_memory_gb=14")
     with pytest.raises(InputError, match="No plan fits") as refusal:
         plan(*job, "workload.response_tokens=100000")
     assert plan(*job, re.search(r"workload.response_tokens=\d+", str(refusal.value))[0])
 
 
 def test_the_advised_length_is_near_the_longest_that_fits(plan):
-    job = ("algorithm=sft", "cluster.device_memory_gb=27")
+    job = ("algorithm=sft", "cluster.device_memory_gb=14")
     with pytest.raises(InputError) as refusal:
         plan(*job, "workload.response_tokens=64000")
     advised = int(re.search(r"workload.response_tokens=(\d+)", str(refusal.value))[1])
@@ -123,7 +124,7 @@ def test_running_out_of_time_is_not_told_as_running_out_of_memory(plan):
 
 
 def test_several_node_counts_show_time_against_cost(plan):
-    job = ("algorithm=sft", "models.actor.path=qwen2.5-32b", "cluster.devices_per_node=4")
+    job = ("algorithm=sft", "models.actor.path=qwen2.5-72b", "cluster.devices_per_node=4")
     small, middle, large = plan(*job, "cluster.nodes=1,3,6", "json=true")["sizes"]
     assert small == {"nodes": 1, "step_seconds": None}
     assert large["step_seconds"] < middle["step_seconds"]
