@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 
@@ -29,6 +30,8 @@ from search.plan.plan import Plan, check_plan, load_user_plan
 from search.plan.routes import routes
 from search.planner import Planner, price
 from tests.support.planning import at, on_h100, predict
+from toolkit.api.results import CallEstimate
+from toolkit.planning import display, selection
 
 QWEN = on_h100("algorithm=grpo cluster.nodes=2", "qwen3-30b-a3b")
 SPEC = QWEN.specs["actor"]
@@ -188,6 +191,18 @@ def test_a_plan_file_without_ep_gets_one_only_if_it_needs_it(
     priced = price(problem, *load_user_plan(path, problem.graph))
     layout = complete_plan(priced.estimator, priced.estimate).calls["actor_train"].layout
     assert (layout.dp, layout.ep > 1, priced.estimate.fits) == (8, splits, fits)
+
+
+def test_a_plans_table_and_json_show_ep(monkeypatch, capsys):
+    monkeypatch.setattr(selection, "traced", lambda ranked: (ranked, None))
+    problem = shallow("algorithm=sft")
+    task = problem.config, problem.graph, problem.specs, problem.profile
+    chosen = selection.price_plan(*task, Plan(calls={"actor_train": at(dp=8, ep=4)}))
+    display.show(chosen)
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "dp tp pp ep tokens" in printed
+    assert "actor_train 0-7 8 1 1 4 4,096" in printed
+    assert msgspec.convert(chosen.summary()["calls"]["actor_train"], CallEstimate).ep == 4
 
 
 @pytest.mark.parametrize("model", ["qwen3-30b-a3b", "mixtral-8x7b"])
