@@ -17,6 +17,7 @@ With cluster=slurm, run it inside an allocation.
 
 import sys
 from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 from random import Random
 
@@ -115,7 +116,8 @@ def _prepare(checked: Checked, run: Path, plan: str) -> Plan | None:
 def _run(checked: Checked, runs: list[Path]) -> None:
     """One set of ranks makes all the runs, to import torch once."""
     program, log = [sys.executable, "-P", _RANKS, *map(str, runs)], runs[0].parent / "runs.log"
-    print(f"{runs[0].parent}: {', '.join(run.name for run in runs)}", flush=True)
+    for folder, own in groupby(runs, lambda run: run.parent):
+        print(f"{folder}: {', '.join(run.name for run in own)}", flush=True)
     if run_once(checked.config.cluster, program, log):
         sys.exit(f"A run failed; see {log}.")
 
