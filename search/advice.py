@@ -26,7 +26,7 @@ _LENGTH_STEPS = 32
 # The largest that is usual in RL.
 _LORA_RANK = 32
 # A plan that the closed forms put further over the memory, as a share of it, is not traced.
-_NEAR_MISS = 0.15
+_NEAR_MISS = 0.35
 
 # A plan of the problem that fits, if one is found.
 Fits = Callable[[Problem], Priced | None]

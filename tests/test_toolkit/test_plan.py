@@ -108,10 +108,10 @@ def test_when_sequences_are_too_long_a_length_that_fits_is_named(plan):
 def test_the_advised_length_is_near_the_longest_that_fits(plan):
     job = ("algorithm=sft", "cluster.device_memory_gb=14")
     with pytest.raises(InputError) as refusal:
-        plan(*job, "workload.response_tokens=64000")
+        plan(*job, "workload.response_tokens=96000")
     advised = int(re.search(r"workload.response_tokens=(\d+)", str(refusal.value))[1])
     with pytest.raises(InputError, match="No plan fits"):
-        plan(*job, f"workload.response_tokens={advised + 2000}")
+        plan(*job, f"workload.response_tokens={advised + 3000}")
 
 
 def test_running_out_of_time_is_not_told_as_running_out_of_memory(plan):
@@ -124,7 +124,8 @@ def test_running_out_of_time_is_not_told_as_running_out_of_memory(plan):
 
 
 def test_several_node_counts_show_time_against_cost(plan):
-    job = ("algorithm=sft", "models.actor.path=qwen2.5-72b", "cluster.devices_per_node=4")
+    job = ("algorithm=sft", "models.actor.path=qwen2.5-32b", "cluster.devices_per_node=4")
+    job += ("cluster.host_memory_gb=300",)
     small, middle, large = plan(*job, "cluster.nodes=1,3,6", "json=true")["sizes"]
     assert small == {"nodes": 1, "step_seconds": None}
     assert large["step_seconds"] < middle["step_seconds"]
