@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from conf.errors import InputError
+from runtime.model.peft_files import ADAPTER_CONFIG
 from runtime.model.pretrained import WEIGHTS, WEIGHTS_INDEX, Pretrained, has_weights
 from runtime.model.tensor_reader import FLOATS, StoredTensor
 from search.plan.model.ends import LM_HEAD, SCORE_HEAD
@@ -98,6 +99,9 @@ def _checking(key: str, folder: Path) -> Iterator[Pretrained]:
 
 
 def _advice(key: str, folder: Path) -> str:
+    if (folder / ADAPTER_CONFIG).exists():
+        role = key.removesuffix("path")
+        return f"It is a LoRA adapter: name it as {role}lora_path, and its base as {key}."
     if any(any(folder.glob(pattern)) for pattern in ("*.bin", "*.pt", "*.pth")):
         return (
             "Its .bin or .pt files are pickles, which can run code and are never opened. "

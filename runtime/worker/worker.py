@@ -230,7 +230,10 @@ def _model_calls(
         lrs={model: config.models[model].lr for model in graph.trained},
         pad_tokens={
             name: pad_token(
-                Path(inputs.models[name]), inputs.end_tokens, trained=name in graph.trained
+                Path(inputs.models[name]),
+                inputs.end_tokens,
+                trained=name in graph.trained,
+                adapter=inputs.adapters.get(name),
             )
             for name, head in graph.heads.items()
             if head is HeadKind.REWARD

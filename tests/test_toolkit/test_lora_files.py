@@ -220,6 +220,24 @@ def test_a_frozen_reference_and_reward_model_may_be_adapters(ranks, base, tmp_pa
     assert ours.column("reward") == pytest.approx(theirs.column("reward"), rel=1e-5)
 
 
+@soak
+def test_a_trained_reward_adapter_scores_the_token_that_its_merged_export_does(ranks, tmp_path):
+    base = models.save_tiny(tmp_path / "base", pad_token_id=2)
+    settings = json.loads((path := base / "tokenizer_config.json").read_text())
+    path.write_text(json.dumps(settings | {"pad_token": settings["eos_token"]}))
+    keys = lora.one_step_keys(tmp_path) | {"algorithm": "rm", "train.steps": 2, "train.lr": 0.01}
+    keys |= {"models.actor.path": base, "models.actor.lora_rank": 2}
+    export = trained(ranks, tmp_path / "rm", keys).folder.export
+    keys = {"algorithm": "grpo", "data.path": "letters", "generation.max_new_tokens": 12}
+    keys |= {"train.steps": 1, "models.actor.path": base, "train.batch_size": 2}
+    ours, theirs = (
+        trained(ranks, tmp_path / name, keys | {"models.reward.path": export / name})
+        for name in ("reward-adapter", "reward")
+    )
+    assert ours.column("cut_off_share") < [1]
+    assert ours.column("reward") == pytest.approx(theirs.column("reward"), rel=1e-4)
+
+
 def test_an_adapter_as_the_path_sets_the_keys_and_other_roles_get_its_base(adapter, base):
     checked = check({"algorithm": "ppo", "models.actor.path": adapter})
     actor = checked.config.models["actor"]

@@ -27,7 +27,7 @@ _PATTERNS = {
 }
 _ADAPTER_PATTERNS = {
     Need.CONFIG: [ADAPTER_CONFIG],
-    Need.TOKENIZER: [TEMPLATE],
+    Need.TOKENIZER: [TEMPLATE, "tokenizer_config.json"],
     Need.WEIGHTS: [ADAPTER_WEIGHTS],
 }
 
