@@ -79,7 +79,8 @@ class Group:
         if self.size == 1:
             return lambda: None
         if not self.direct:
-            return dist.reduce_scatter_tensor(own, bucket, group=self.handle, async_op=True).wait
+            flat = bucket.view(-1)
+            return dist.reduce_scatter_tensor(own, flat, group=self.handle, async_op=True).wait
         sends = self._parts_of_others(bucket)
         receives = [(torch.empty_like(own), rank) for _, rank in sends]
         arrive = start_transfers(sends, receives, self.handle)
@@ -97,7 +98,8 @@ class Group:
         if self.size == 1:
             return lambda: None
         if not self.direct:
-            return dist.all_gather_into_tensor(bucket, own, group=self.handle, async_op=True).wait
+            flat = bucket.view(-1)
+            return dist.all_gather_into_tensor(flat, own, group=self.handle, async_op=True).wait
         receives = self._parts_of_others(bucket)
         return start_transfers([(own, rank) for _, rank in receives], receives, self.handle)
 

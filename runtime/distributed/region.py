@@ -102,13 +102,13 @@ class SequenceParallelRegion(Region):
     def start_gather(self, x: Tensor) -> Pending:
         whole = x.new_empty(self.parts * len(x), x.shape[1])
         self.tp.own(whole).view_as(x).copy_(x)
-        return _then(self.tp.start_all_gather(whole.view(-1)), lambda: whole)
+        return _then(self.tp.start_all_gather(whole), lambda: whole)
 
     def sum(self, term: Tensor) -> Tensor:
         return self.start_sum(term)()
 
     def start_sum(self, term: Tensor) -> Pending:
-        return _then(self.tp.start_reduce_scatter(term.view(-1)), lambda: self.own(term))
+        return _then(self.tp.start_reduce_scatter(term), lambda: self.own(term))
 
 
 class _GatheredInput:
