@@ -26,7 +26,7 @@ Compute = Callable[[Tensor, Choices, int], Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Traffic:
+class TokenTraffic:
     """What one pass through one layer moves, as the host knows it."""
 
     # [tokens, ep]: whether each token goes to each rank. None at ep = 1.
@@ -50,11 +50,11 @@ class TokenExchange:
         self.own, self._most = held[ep.index], max(map(len, held))
         self._starts, self._stops = mesh.device.tensor([(e.start, e.stop) for e in held]).unbind(1)
 
-    def count(self, experts: Tensor) -> Traffic:
+    def count(self, experts: Tensor) -> TokenTraffic:
         """Counts the group's traffic. The host waits for it, unless no count could matter."""
         ep, tokens = self._ep, len(experts)
         if ep.size == 1 and self._slice(tokens) == tokens:
-            return Traffic(pairs=self._limit(tokens))
+            return TokenTraffic(pairs=self._limit(tokens))
         # [tokens, ep]: how many of a token's experts each rank holds.
         pairs = ((experts[..., None] >= self._starts) & (experts[..., None] < self._stops)).sum(1)
         wanted = pairs > 0
@@ -66,7 +66,7 @@ class TokenExchange:
         (moved, loads), longest = np.split(counts[:, :-1], 2, axis=1), int(counts[:, -1].max())
         fits = max(loads.sum(0).max(), moved.sum(1).max()) <= self._limit(longest)
         step = max(1, self._slice(longest))
-        return Traffic(
+        return TokenTraffic(
             wanted=wanted if ep.size > 1 else None,
             sends=tuple(moved[ep.index].tolist()),
             receives=tuple(moved[:, ep.index].tolist()),
@@ -74,7 +74,7 @@ class TokenExchange:
             slices=() if fits else tuple(slice(n, n + step) for n in range(0, longest, step)),
         )
 
-    def run(self, compute: Compute, x: Tensor, choices: Choices, traffic: Traffic) -> Tensor:
+    def run(self, compute: Compute, x: Tensor, choices: Choices, traffic: TokenTraffic) -> Tensor:
         """For each of this rank's tokens, the sum of what `compute` gives on the group's ranks."""
         if traffic.wanted is None:
             return compute(x, choices, traffic.pairs)
@@ -90,12 +90,12 @@ class TokenExchange:
         [x] = _AllToAll.apply(ep, receives, sends, x)
         return by_rank.combine(x)
 
-    def _most_traffic(self, wanted: Tensor) -> Traffic:
+    def _most_traffic(self, wanted: Tensor) -> TokenTraffic:
         """The most that runs unsliced. Meta tensors have no values, so a trace assumes it."""
         ep, tokens = self._ep.size, len(wanted)
         pairs = self._limit(tokens)
         sent = -(-min(tokens * min(self._spec.top_k, ep), pairs) // ep)
-        return Traffic(
+        return TokenTraffic(
             wanted=wanted if ep > 1 else None,
             sends=(sent,) * ep,
             receives=(min(tokens, pairs // ep),) * ep,

@@ -53,6 +53,12 @@ def assert_parity(ranks, folder, *layouts):
         assert_matches(found[-1], expected)
 
 
+@pytest.mark.parametrize("form", [FORMS[0], FORMS[-1]], ids=str)
+def test_either_form_matches_transformers_under_ep(ranks, saved, form):
+    assert_parity(ranks, saved[form], Layout(dp=2, ep=2))
+
+
+@soak
 @pytest.mark.parametrize("form", FORMS, ids=str)
 def test_either_form_matches_transformers_under_tp_pp_and_ep(ranks, saved, form):
     assert_parity(ranks, saved[form], Layout(dp=2, ep=2, tp=2, pp=2))
@@ -74,7 +80,8 @@ def test_a_familys_options_match_transformers_on_any_split(ranks, tmp_path, fami
     assert_parity(ranks, folder, *layouts)
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", pytest.param("mixtral", marks=soak)])
+@soak
+@pytest.mark.parametrize("family", models.EXPERTS)
 def test_a_classifier_with_experts_matches_transformers(ranks, tmp_path, family):
     folder = models.save_tiny(tmp_path, family, scores=True, vocab_size=300)
     model = models.load(folder, scores=True).requires_grad_(False)
@@ -152,7 +159,7 @@ def test_fused_experts_under_mixtrals_own_name_are_read_as_transformers_reads_th
 
 @pytest.mark.parametrize(
     "form",
-    [pytest.param(form, marks=[soak] * (n in (0, 3))) for n, form in enumerate(FORMS)],
+    [pytest.param(form, marks=[soak] * (n != 2)) for n, form in enumerate(FORMS)],
     ids=str,
 )
 def test_an_export_is_the_trained_model_in_its_sources_form(ranks, saved, tmp_path, form):

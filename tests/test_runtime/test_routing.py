@@ -77,7 +77,8 @@ def test_the_load_is_that_of_transformers_routers(dpo):
 @pytest.mark.parametrize(
     "plan",
     [
-        at(dp=2, ep=2, tp=2, pp=2, micro_batch_tokens=8, recompute=True, sequence_parallel=True),
+        at(dp=2, ep=2, tp=2, micro_batch_tokens=8, recompute=True),
+        pytest.param(at(dp=2, ep=2, tp=2, pp=2, sequence_parallel=True), marks=soak),
         pytest.param(at(), marks=soak),
         pytest.param(at(dp=6, ep=3), marks=soak),  # Two replicas have no sample.
         pytest.param(at(tp=2, pp=3, micro_batch_tokens=8), marks=soak),  # A stage has no experts.
@@ -141,7 +142,8 @@ def record_on_ranks(mpi, folder, layout, cache_tokens):
 @pytest.mark.parametrize(
     ("family", "layout", "config"),
     [
-        ("qwen3_moe", Layout(dp=2, ep=2, pp=3), {}),
+        ("qwen3_moe", Layout(pp=2), {}),
+        pytest.param("qwen3_moe", Layout(dp=2, ep=2, pp=3), {}, marks=soak),
         pytest.param("mixtral", Layout(dp=3, ep=3, tp=2), {}, marks=soak),
         pytest.param("qwen3_moe", Layout(pp=3), {"mlp_only_layers": [2]}, marks=soak),
         pytest.param("mixtral", Layout(pp=2), {"num_local_experts": 200}, marks=soak),
