@@ -105,4 +105,5 @@ def _read_spec(document: dict[str, Any], path: Path) -> ModelSpec:
         for attention, mlp in document["layers"]
     )
     embedding, head = read(document["embedding"], Embedding), read(document["head"], Head)
-    return ModelSpec(**document | {"embedding": embedding, "layers": layers, "head": head})
+    rest = {name: document[name] for name in document.keys() - {"embedding", "layers", "head"}}
+    return ModelSpec(embedding=embedding, layers=layers, head=head, **rest)
