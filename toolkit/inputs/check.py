@@ -61,7 +61,8 @@ def check_inputs(config: Config, keep_tied: Collection[str] = ()) -> Checked:
     chat = any(each.summary.chat for each in rows.values())
     retokenize = bool(reader.other_reward_tokens) or (chat and reader.other_reward_template)
     # A reference that is another model's base is on record too, so that no resume can change it.
-    roles = models | {"ref": models[c.model or ""] for c in graph.calls.values() if c.base_only}
+    base = next((call.model for call in graph.calls.values() if call.base_only), None)
+    roles = models | ({"ref": models[base]} if base else {})
     inputs = Inputs(
         models={name: str(model.folder) for name, model in roles.items()},
         random_weights=[name for name, model in roles.items() if model.random_weights],
