@@ -14,7 +14,7 @@ from runtime.model.pretrained import Pretrained
 from search.plan.model.lora import Lora
 from search.plan.model.reading import read_spec
 from tests.support import lora, models
-from tests.support.runs import at, difference, train
+from tests.support.runs import assert_same_result, at, difference, train
 from toolkit.inputs.peft_config import PeftConfig
 
 soak = pytest.mark.soak
@@ -91,6 +91,24 @@ def test_dpo_has_the_loss_and_gradient_of_peft(ranks, bases, tmp_path, family, t
     errors = [difference({name: ours[name]}, {name: theirs[name]}) for name in ours]
     print(f"loss {abs(run.column('loss')[0] - loss.item()):.1e}, gradient {max(errors):.1e}")
     assert max(errors) < 1e-4
+
+
+@soak
+def test_grpo_gives_one_result_when_adapters_move_between_splits(ranks, bases, tmp_path):
+    keys = lora.one_step_keys(tmp_path) | {
+        "algorithm": "grpo",
+        "models.actor.path": lora.save_adapter(tmp_path / "adapter", bases["mixtral"]),
+        "reward.fn": "letters",
+        "generation.max_new_tokens": 6,
+        "generation.samples_per_prompt": 3,
+        "train.steps": 2,
+        "train.lr": 1e-2,
+        "train.eps": 1e-3,
+    }
+    plan = {"actor_gen": at(dp=2, tp=2, ep=2), "rest": at(dp=3, ep=3)}
+    alone, spread = train(ranks, tmp_path / "one", keys), train(ranks, tmp_path / "4", keys, plan)
+    assert_same_result(spread, alone, ["actor"], steps=[2])
+    assert all(alone.column("grad_norm"))
 
 
 @pytest.mark.parametrize("targets", TARGETS)
