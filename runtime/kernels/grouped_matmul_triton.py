@@ -79,6 +79,8 @@ def multiply(
         RANK_DEPTH=min(max(triton.next_power_of_2(rank), MIN_DOT), sizes["DEPTH"]),
         PADDED_GROUPS=max(_USUAL_GROUPS, triton.next_power_of_2(count)),
         GATED=gated,
+        # Shared memory limits the programs at once. Left alone, ptxas spills to fit more.
+        maxnreg=255,
         **sizes,
     )
     return out
