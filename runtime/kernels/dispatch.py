@@ -106,7 +106,7 @@ class _Combine(torch.autograd.Function):
         return groups.sum_rows(y, weights)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor | None, None]:
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         if saved := ctx.saved_tensors:
             return *ctx.groups.combine_gradients(*gradients, *saved), None
         return ctx.groups.copy_rows(*gradients), None, None
