@@ -1,5 +1,6 @@
 """When a plan does not fit: what is too large, and what would fit."""
 
+import json
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from math import ceil, inf
@@ -84,7 +85,9 @@ def is_hopeless(problem: Problem) -> bool:
 def remedies(problem: Problem, fits: Fits, nearest: Priced | None = None) -> str:
     """Changes with which some plan fits. Of those to the cluster, the fewest devices come first."""
     larger = _larger_clusters(problem, fits)
-    found = [*_more_host_memory(problem, fits, nearest)]
+    found = []
+    if not nearest or _host_is_over(nearest) or _could_fill_host(problem):
+        found += [*_more_host_memory(problem, fits, nearest), *_no_snapshots(problem, fits)]
     found += [f"{keys} ({devices} devices in all)" for devices, keys in larger]
     found += [] if is_hopeless(problem) else _shorter(problem, fits)
     if nearest and problem.config.cluster.device_memory_gb and not _host_is_over(nearest):
@@ -136,16 +139,23 @@ def _device_is_over(priced: Priced) -> bool:
 def _more_host_memory(problem: Problem, fits: Fits, nearest: Priced | None) -> Iterator[str]:
     """A larger request, if the nodes have that much. Else the size of node that would do."""
     unlimited = changed(problem, "cluster", memory_gb=None, host_memory_gb=inf)
-    if nearest and not _host_is_over(nearest) and not _could_fill_host(problem):
-        return
     if found := nearest if nearest and not _device_is_over(nearest) else fits(unlimited):
         needed = ceil(found.estimate.host_bytes / GB * 1.01)
         had, keys = changed(problem, "cluster", memory_gb=None).host_limit.gb, []
         if problem.config.cluster.launcher == "slurm" and problem.config.cluster.memory_gb:
             keys += [f"cluster.memory_gb={needed}"] * (problem.config.cluster.memory_gb < needed)
         if needed > had:
-            keys.append(f"cluster.host_memory_gb={needed}, if the nodes have that")
+            keys.append(f"cluster.host_memory_gb={needed}, if a node gives the job that")
         yield from [" ".join(keys)] if keys else []
+
+
+def _no_snapshots(problem: Problem, fits: Fits) -> Iterator[str]:
+    """A run that saves only when it ends or is stopped needs no room for a snapshot."""
+    off = {"every_minutes": 0, "every_steps": 0, "keep_best": None}
+    if takes_snapshots(problem.config) and fits(changed(problem, "checkpoint", **off)):
+        names = (name for name in off if getattr(problem.config.checkpoint, name))
+        keys = " ".join(f"checkpoint.{name}={json.dumps(off[name])}" for name in names)
+        yield f"{keys} (a crash then loses the whole run)"
 
 
 def _could_fill_host(problem: Problem) -> bool:

@@ -9,17 +9,27 @@ import pytest
 
 from conf.compose import compose
 from conf.errors import InputError
+from runtime.context import RunContext
 from search import advice
-from search.costs.datasheet import machine_memory_gb
+from search.costs.datasheet import datasheet, machine_memory_gb
+from search.estimate.prediction import complete_plan
 from search.estimate.problem import NodeSize
-from search.planner import Planner
+from search.plan.plan import Plan
+from search.planner import Planner, price
+from slurm import discovery
 from tests.support.cluster import forget_discoveries
-from tests.support.planning import on_h100
-from toolkit.lifecycle import stages
-from toolkit.planning import selection
+from tests.support.planning import at, on_h100
+from toolkit.campaign.shared_plans import SharedPlans
+from toolkit.lifecycle import pipeline, stages
+from toolkit.planning import replanning, selection
 from toolkit.planning.nodes import node_size
 
 ONE_GPU = "algorithm=grpo cluster.devices_per_node=1 search.proposals=300"
+SMALL_JOB = (
+    *("cluster=h100", "cluster.devices_per_node=1", "profile=datasheet", "algorithm=sft"),
+    *("data.path=synthetic", "workload.prompt_tokens=8", "workload.response_tokens=8"),
+    *("models.actor.path=llama-3.2-1b", "models.actor.random_weights=true"),
+)
 
 
 def best(keys, model):
@@ -82,6 +92,22 @@ def test_each_advice_on_a_small_request_works():
         assert best(f"{keys} {remedy}", "qwen3-8b").fits, remedy
 
 
+def test_a_job_that_lacks_only_the_room_for_a_snapshot_is_told_so():
+    keys = "algorithm=sft cluster.devices_per_node=1 cluster.host_memory_gb=16 search.proposals=100"
+    said = refusal(f"{keys} checkpoint.every_steps=5", "llama-3.2-1b")
+    [remedy] = re.findall(r"with (checkpoint\..*?) \(a crash", said)
+    assert best(f"{keys} checkpoint.every_steps=5 {remedy}", "llama-3.2-1b").fits
+
+
+def test_nothing_is_said_to_fit_on_gpus_of_unknown_memory():
+    keys = "algorithm=sft cluster.devices_per_node=1 cluster.host_memory_gb=500"
+    problem = on_h100(keys, "llama-3.1-70b")
+    unnamed = replace(advice.changed(problem, "cluster", hardware=None).config, profile="auto")
+    with pytest.raises(selection.NoFit, match=r"host memory.*cluster.hardware") as raised:
+        selection.check_plan_input(unnamed, problem.graph, problem.specs)
+    assert "t fits" not in str(raised.value)
+
+
 @pytest.mark.soak
 def test_fuller_nodes_come_first_and_are_the_least_that_fit():
     keys = "algorithm=dpo cluster.devices_per_node=4 search.proposals=300"
@@ -109,7 +135,47 @@ def test_a_launch_asks_slurm_and_stops_before_any_job(site, tmp_path):
     assert stages.check(compose([*keys.split(), "cluster.host_memory_gb=200"]))
 
 
-def test_a_node_s_memory_comes_from_slurm_or_this_machine_or_is_assumed(site):
+def test_a_search_job_does_not_plan_for_its_own_memory(site, tmp_path, monkeypatch):
+    site(64_000)
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "3815")
+    monkeypatch.setattr(discovery, "current_allocation", lambda _: "7")
+    monkeypatch.setattr(pipeline, "launch", lambda checked, **_: launched.append(checked))
+    config, launched = compose([*SMALL_JOB, f"run_dir={tmp_path}/run"]), []
+    with pytest.raises(selection.NoFit, match=r"has 4 GB \(job 7\)"):
+        stages.check(config)
+    config.save(tmp_path / "config.yaml")
+    pipeline._go_on_in_search_job([str(tmp_path / "config.yaml")])
+    assert launched
+
+
+@pytest.fixture
+def cramped_host(site, tmp_path, monkeypatch):
+    """A job whose host has room for the optimizer's state once, and the plan of its launch."""
+    site(26_000)
+    monkeypatch.setattr(selection, "traced", lambda priced: (priced, None))
+    checked = stages.check(compose([*SMALL_JOB, f"run_dir={tmp_path}/run"]))
+    plan = Plan(calls=dict.fromkeys(checked.graph.placed, at(host_optimizer=True)))
+    plan = stages.choose_plan(checked, datasheet(checked.config), plan).plan
+    assert plan.predicted.saves_in_place
+    return checked, plan
+
+
+def test_a_campaign_s_shared_plan_still_saves_in_place(cramped_host):
+    checked, plan = cramped_host
+    shared = SharedPlans(datasheet(checked.config), plan)
+    assert shared.plan_for(checked).predicted.saves_in_place
+
+
+def test_a_plan_that_is_priced_again_for_longer_answers_still_saves_in_place(cramped_host):
+    checked, plan = cramped_host
+    run = stages.write_run(checked, plan, datasheet(checked.config))
+    growth = replanning.Growth(step=1, tokens_before=4, lines=[])
+    problem = replanning._with_own_lengths(RunContext.open(run, checked.config), growth)
+    priced = price(problem, plan)
+    assert complete_plan(priced.estimator, priced.estimate).predicted.saves_in_place
+
+
+def test_a_node_s_memory_comes_from_slurm_or_this_machine_or_is_assumed(site, monkeypatch):
     def memory(keys, *, launching=True):
         return node_size(compose(keys.split()), launching=launching).memory
 
@@ -121,4 +187,6 @@ def test_a_node_s_memory_comes_from_slurm_or_this_machine_or_is_assumed(site):
     assert memory(f"{gpus} profile=datasheet", launching=False).gb == 2000
     site(1)  # Slurm's default, where a site does not count memory.
     assert memory(gpus).source.startswith("assumed")
-    assert memory("cluster=local") == (machine_memory_gb(), "this machine")
+    for megabytes, expected in ((1, machine_memory_gb()), (1000, 1.048576)):
+        monkeypatch.setenv("SLURM_MEM_PER_NODE", str(megabytes))
+        assert memory("cluster=local").gb == expected

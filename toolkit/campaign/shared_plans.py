@@ -50,7 +50,8 @@ class SharedPlans:
 
     def _if_it_fits(self, plan: Plan, checked: Checked, rows: DataLengths) -> Plan | None:
         """The plan, with this cell's own memory as its prediction."""
-        problem = build_problem(checked.config, checked.graph, checked.specs, self.profile, rows)
+        task = checked.config, checked.graph, checked.specs, self.profile
+        problem = build_problem(*task, rows, launching=True)
         if not (priced := traced(price(problem, plan))[0]).estimate.fits:
             return None
         own = complete_plan(priced.estimator, priced.estimate).predicted

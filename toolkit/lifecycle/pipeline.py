@@ -1,5 +1,6 @@
 """A launch from end to end: check, profile, search, and train here or submit."""
 
+import os
 import shlex
 import shutil
 from collections.abc import Iterator
@@ -198,6 +199,8 @@ def _submit_search(checked: Checked, run: Run) -> None:
 
 def _go_on_in_search_job(argv: list[str]) -> int:
     config = Config.load(Path(argv[0]))
+    # Plans must fit the training job's memory, and not this small job's.
+    os.environ.pop("SLURM_MEM_PER_NODE", None)
     try:
         launch(stages.check(config), in_search_job=True)
     except (InputError, RunError) as error:

@@ -23,6 +23,8 @@ def node_size(config: Config, *, launching: bool) -> NodeSize:
     if config.cluster.launcher == "slurm":
         return _from_slurm(config.cluster)
     memory = HostLimit(machine_memory_gb(), "this machine")
+    if held := granted_gb():
+        memory = min(memory, HostLimit(held, "the Slurm job that this runs in"))
     return NodeSize(memory=memory, one_machine=True, devices=_USUAL.devices)
 
 
@@ -36,17 +38,21 @@ def _is_elsewhere(config: Config) -> bool:
 def _from_slurm(cluster: Cluster) -> NodeSize:
     """Of unlike nodes, the job can have the largest."""
     nodes = discovery.nodes_for(cluster)
-    # A site that does not account for memory leaves each node at Slurm's default, 1 MB.
-    sizes = sorted((node.memory_mb for node in nodes if node.memory_mb > 1), reverse=True)
+    sizes = sorted(filter(None, (_gb(node.memory_mb) for node in nodes)), reverse=True)
     memory, kind = _USUAL.memory, request.gpu_type(cluster)
     if (held := granted_gb()) and (job := discovery.current_allocation(cluster)):
         memory = HostLimit(held, f"job {job}")
     elif sizes:
-        memory = HostLimit(sizes[: cluster.nodes][-1] * 2**20 / GB, "Slurm")
+        memory = HostLimit(sizes[: cluster.nodes][-1], "Slurm")
     gpus = [discovery.gpus_of(node, kind) for node in nodes if cluster.device == "cuda"]
     return NodeSize(memory=memory, devices=max(gpus, default=0) or _USUAL.devices)
 
 
 def granted_gb() -> float:
     """A node's memory in the Slurm job that this runs in; 0 where Slurm does not say."""
-    return int(os.environ.get("SLURM_MEM_PER_NODE") or 0) * 2**20 / GB
+    return _gb(int(os.environ.get("SLURM_MEM_PER_NODE") or 0))
+
+
+def _gb(megabytes: int) -> float:
+    """0 for Slurm's default of 1 MB, which a site leaves if it does not account for memory."""
+    return megabytes * 2**20 / GB if megabytes > 1 else 0.0

@@ -90,9 +90,8 @@ def replan(run: Run, growth: Growth, host_gb: float) -> tuple[Plan, str]:
 def _with_own_lengths(context: RunContext, growth: Growth) -> Problem:
     config, profile = context.config, Profile.load(context.folder.profile)
     rows = data_lengths(context.inputs)
-    problem = Problem(
-        config=config, graph=context.graph, specs=context.specs, profile=profile, data=rows
-    )
+    task = config, context.graph, context.specs, profile
+    problem = selection.build_problem(*task, rows, launching=True)
     # What the user expected of the lengths gives way to what the run has shown.
     problem = changed(problem, "workload", response_tokens=None, response_spread=0.0)
     if is_comparable(config, profile):

@@ -32,6 +32,7 @@ from toolkit.planning.nodes import node_size
 Specs = dict[str, ModelSpec]
 _PROFILES = ("auto", "datasheet")
 _MAX_PROPOSALS = 6
+# In place of the memory of devices that are neither named nor measured yet.
 _ANY_GB = 1e6
 
 
@@ -67,8 +68,16 @@ def check_plan_input(
         profile = replace(profile, hardware=cluster.hardware or cluster.device, memory_gb=_ANY_GB)
     nodes = node_size(config, launching=launching)
     problem = Problem(config=config, graph=graph, specs=specs, profile=profile, node_size=nodes)
-    if advice.is_hopeless(problem):
-        raise _nothing_fits(advice.quick_search(problem))
+    if not advice.is_hopeless(problem):
+        return
+    nearest = advice.quick_search(problem)
+    if profile.memory_gb == _ANY_GB and cluster.device == "cuda":
+        raise NoFit(
+            f"No plan fits. In the one that comes nearest, {advice.too_large(nearest)}. Use nodes "
+            "with more memory, more nodes, or LoRA. To be told what would fit, name the GPUs by "
+            "cluster.hardware or cluster.device_memory_gb."
+        )
+    raise _nothing_fits(nearest)
 
 
 def find_profile(config: Config, graph: Graph, specs: Specs) -> Profile | None:
