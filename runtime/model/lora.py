@@ -10,7 +10,7 @@ from torch import Tensor
 from runtime.kernels.matmul import Matmul
 
 
-class _Run(NamedTuple):
+class _Projections(NamedTuple):
     """Neighbouring projections of one size, such as k and v, which one batched matmul serves."""
 
     # Their columns in the layer's output, and in `A x`.
@@ -36,25 +36,27 @@ class LoraAdapter:
         self, a: Tensor, b: Tensor, outputs: Sequence[range], scale: float, matmul: Matmul
     ) -> None:
         self.a, self._scale, self._matmul = a, scale, matmul
-        self._runs = list(_runs(b, outputs))
+        self._projections = list(_projections(b, outputs))
 
     def add_to(self, y: Tensor, x: Tensor) -> Tensor:
         """Adds the term to the layer's product, in place."""
         low = x @ self.a.t()
-        for run in self._runs:
-            term = run.batched(low[:, run.ranks]), run.b.mT
-            run.batched(y[:, run.outputs]).baddbmm_(*term, alpha=self._scale)
+        for group in self._projections:
+            term = group.batched(low[:, group.ranks]), group.b.mT
+            group.batched(y[:, group.outputs]).baddbmm_(*term, alpha=self._scale)
         return y
 
     def backward(self, x: Tensor, grad: Tensor, grad_x: Tensor) -> None:
         """Adds to `grad_x`, and to the gradients of A and B. `A x` is cheap, so it is not kept."""
         low = (x @ self.a.t()).mul_(self._scale)
         grad_low = torch.empty_like(low)
-        for run in self._runs:
-            assert run.grad_b is not None
-            grads, lows = run.batched(grad[:, run.outputs]), run.batched(low[:, run.ranks])
-            run.batched(grad_low[:, run.ranks]).baddbmm_(grads, run.b, beta=0, alpha=self._scale)
-            for total, each_grad, each_low in zip(run.grad_b, grads, lows, strict=True):
+        for group in self._projections:
+            assert group.grad_b is not None
+            grads, lows = group.batched(grad[:, group.outputs]), group.batched(low[:, group.ranks])
+            group.batched(grad_low[:, group.ranks]).baddbmm_(
+                grads, group.b, beta=0, alpha=self._scale
+            )
+            for total, each_grad, each_low in zip(group.grad_b, grads, lows, strict=True):
                 self._matmul.accumulate(total, each_grad.t(), each_low)
         grad_x.addmm_(grad_low, self.a)
         add_weight_gradient(self._matmul, self.a, x, grad_low)
@@ -70,7 +72,7 @@ def add_weight_gradient(matmul: Matmul, weight: Tensor, x: Tensor, grad: Tensor)
         matmul.accumulate(total.t(), x.t(), grad)
 
 
-def _runs(b: Tensor, outputs: Sequence[range]) -> Iterator[_Run]:
+def _projections(b: Tensor, outputs: Sequence[range]) -> Iterator[_Projections]:
     groups: list[list[range]] = []
     for each in outputs:
         if groups and (groups[-1][-1].stop, len(groups[-1][-1])) == (each.start, len(each)):
@@ -83,5 +85,5 @@ def _runs(b: Tensor, outputs: Sequence[range]) -> Iterator[_Run]:
         rows = slice(row, row + own.stop - own.start)
         ranks = slice(column, column + len(group) * rank)
         grad = None if b.grad is None else b.grad[rows].view(shape)
-        yield _Run(own, ranks, b.detach()[rows].view(shape), grad)
+        yield _Projections(own, ranks, b.detach()[rows].view(shape), grad)
         row, column = rows.stop, ranks.stop
