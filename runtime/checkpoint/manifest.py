@@ -12,7 +12,7 @@ from typing import Any
 
 from conf.convert import convert
 from conf.files import read_document, write_document
-from conf.schema import Config
+from conf.schema import KEYS, Config
 from runtime.checkpoint.start import CAME_FROM, START
 from runtime.stored import read_intact, with_retries
 
@@ -57,8 +57,12 @@ class Manifest:
 
     def dropped_answers(self, config: Config) -> str:
         """Why a run with this config cannot go on with the begun answers; empty if it can."""
-        now = sampling_keys(config)
-        changed = [name for name, value in self.sampling.items() if now.get(name) != value]
+        # A key that is newer than the checkpoint had its default.
+        changed = [
+            name
+            for name, value in sampling_keys(config).items()
+            if self.sampling.get(name, KEYS[name].default) != value
+        ]
         if not (self.begun and changed):
             return ""
         return (

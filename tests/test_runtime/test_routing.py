@@ -10,6 +10,7 @@ import torch
 
 from conf.compose import compose
 from conf.errors import InputError
+from runtime.checkpoint.manifest import Manifest, sampling_keys
 from runtime.generation.cuda_graphs import CudaGraphs
 from runtime.generation.engine import generate
 from runtime.generation.sequence import Sequence
@@ -278,6 +279,15 @@ def test_turning_replay_on_at_a_resume_drops_the_answers_that_have_no_record(ran
     ranks.output()
     assert train(ranks, tmp_path, STALE).column("step") == [1, 2, 3]
     assert "generation.routing_replay changed" in ranks.output()
+
+
+def test_turning_replay_on_drops_the_answers_of_an_earlier_release_too():
+    off, on = compose([]), compose(["generation.routing_replay=true"])
+    del (sampling := sampling_keys(off))["generation.routing_replay"]
+    begun = {"2/actor_gen": 0}
+    manifest = Manifest(step=1, state={}, updates={}, files={}, begun=begun, sampling=sampling)
+    assert "generation.routing_replay changed" in manifest.dropped_answers(on)
+    assert not manifest.dropped_answers(off)
 
 
 @soak
