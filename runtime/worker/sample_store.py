@@ -10,6 +10,8 @@ from runtime.transport.mpi import Message, Transport
 
 # By key and sample: one number, or one for each token.
 Columns = dict[str, dict[int, np.ndarray]]
+# The most in one message. Open MPI sends less than 2 GiB, and routing replay's records may be more.
+_PART_BYTES = 1 << 28
 
 
 class SampleStore:
@@ -20,6 +22,8 @@ class SampleStore:
         self._batches: dict[int, Columns] = defaultdict(dict)
         # By batch, call and holder. Whichever comes first makes it: the reply, or its reader.
         self._replies: dict[tuple[int, str, int], Future[Message]] = {}
+        # Likewise, the parts of a reply that have come so far. A later one may come first.
+        self._parts: dict[tuple[int, str, int], dict[int, memoryview]] = defaultdict(dict)
 
     def put(self, batch: int, columns: Columns) -> None:
         """Adds to the samples that each key has, as a step's answers end in several rounds."""
@@ -73,10 +77,19 @@ class SampleStore:
             payload.append(np.concatenate(parts).tobytes())
             keys[key] = (np.result_type(*parts).name, [len(part) for part in parts])
         body = {"batch": message.body["batch"], "call": message.body["call"], "keys": keys}
-        self._transport.send(message.body["readers"], "samples", body, b"".join(payload))
+        whole = b"".join(payload)
+        starts = range(0, len(whole) or 1, _PART_BYTES)
+        for number, start in enumerate(starts):
+            place, part = {"part": number, "parts": len(starts)}, whole[start : start + _PART_BYTES]
+            self._transport.send(message.body["readers"], "samples", body | place, part)
 
     def deliver(self, message: Message) -> None:
-        self._reply(message.body["batch"], message.body["call"], message.source).set_result(message)
+        key = message.body["batch"], message.body["call"], message.source
+        parts = self._parts[key]
+        parts[message.body["part"]] = message.payload
+        if len(parts) == message.body["parts"]:
+            whole = b"".join(parts[number] for number in sorted(self._parts.pop(key)))
+            self._reply(*key).set_result(message._replace(payload=memoryview(whole)))
 
     def _reply(self, batch: int, call: str, holder: int) -> Future[Message]:
         return self._replies.setdefault((batch, call, holder), Future())

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from benchmarks.speed.simulated_ranks import SimulatedMpi, simulate, simulated_run
 from runtime.transport.mpi import MASTER, Transport
+from runtime.worker import sample_store
 from runtime.worker.sample_store import SampleStore
 from search.plan.placement import Layout
 from tests.support.runs import at, difference, train
@@ -87,6 +88,25 @@ def test_a_holder_sends_its_samples_once_however_many_ranks_read_them():
     for each in found:
         np.testing.assert_equal(each.result(), {"response": values})
     assert mpis[MASTER].sent_bytes < 1.1 * (values[0].nbytes + values[4].nbytes)
+
+
+def test_a_long_reply_comes_in_parts_and_in_any_order(monkeypatch):
+    monkeypatch.setattr(sample_store, "_PART_BYTES", 1001)
+    transports = simulated_world(2)[1]
+    holder, reader = map(SampleStore, transports)
+    values = {sample: np.arange(700 + sample, dtype=np.int16) for sample in range(3)}
+    holder.put(1, {"experts": values})
+    wanted, sizes = {"experts": dict.fromkeys(values, 0)}, []
+    with ThreadPoolExecutor() as lanes:
+        found = lanes.submit(reader.fetch, 1, "actor_train", wanted, [1])
+        while not found.done():
+            for message in transports[0].receive():
+                holder.serve(message)
+            for message in reversed([*transports[1].receive()]):
+                sizes.append(len(message.payload))
+                reader.deliver(message)
+    np.testing.assert_equal(found.result(), {"experts": values})
+    assert sizes == [202, 1001, 1001, 1001, 1001]
 
 
 def exchange(mpi, size):
