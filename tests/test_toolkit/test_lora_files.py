@@ -155,6 +155,17 @@ def test_a_resume_and_a_fork_refuse_other_lora_keys(run, keys, tmp_path, change)
         write(tmp_path, keys | {"from_checkpoint": run.folder.checkpoints / "step-1"})
 
 
+def test_a_fork_cannot_trade_a_reference_adapter_for_its_base(ranks, keys, adapter, base, tmp_path):
+    keys = keys | {"algorithm": "grpo", "models.ref.path": adapter, "train.steps": 1}
+    keys = {name: value for name, value in keys.items() if not name.startswith("models.critic.")}
+    start = trained(ranks, tmp_path / "run", keys).folder.checkpoints / "step-1"
+    fork = keys | {"from_checkpoint": start, "train.steps": 2}
+    with pytest.raises(InputError, match=r"was trained with models.ref.lora_rank=4"):
+        write(tmp_path / "base", fork | {"models.ref.path": base})
+    inherited = write(tmp_path / "fork", fork | {"models.ref.path": None})[0]
+    assert inherited.load_inputs().adapters == {"ref": str(adapter)}
+
+
 def test_a_fork_has_its_sources_adapters_and_goes_on_under_another_plan(ranks, run, keys, tmp_path):
     bare = {name: value for name, value in keys.items() if not name.startswith("models.")}
     bare["from_checkpoint"] = run.folder.checkpoints / "step-1"

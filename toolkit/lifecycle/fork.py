@@ -129,17 +129,18 @@ def _check_fits(checked: Checked, origin: Origin) -> None:
                 f"{key}: {checked.inputs.models[model]} is another model than {given} began with, "
                 f"{theirs[model].path or theirs['actor'].path or 'tiny'}. Name that one."
             )
-        if model in checked.specs and key in manifest.sources:
+        if key in manifest.sources:
             _check_same_lora(checked, origin, model, f"models.{model}.lora_path" in other)
 
 
 def _check_same_lora(checked: Checked, origin: Origin, model: str, other_start: bool) -> None:
     """A checkpoint holds either an adapter or all weights, and a run goes on with just those."""
     ours, theirs = checked.config.models[model], origin.config.models[model]
-    spec, given = checked.specs[model], f"from_checkpoint={checked.config.from_checkpoint}"
+    # A reference that is another model's base has no spec of its own, and no adapter.
+    spec, given = checked.specs.get(model), f"from_checkpoint={checked.config.from_checkpoint}"
     # The checkpoint's values take the place of a trained adapter's first ones.
     other_start &= model not in origin.manifest.updates
-    if other_start or with_lora(spec.base, model, lora_of(theirs)) != spec:
+    if other_start or (spec and with_lora(spec.base, model, lora_of(theirs)) != spec):
         names = [n for n in LORA_KEYS if getattr(ours, n) != getattr(theirs, n)] or ["lora_path"]
         keys = " ".join(f"models.{model}.{n}={spell_value(getattr(theirs, n))}" for n in names)
         raise InputError(
