@@ -208,7 +208,9 @@ class KernelCase:
             groups = dispatch(self._choices(tokens, min(experts.count, _GROUPS + 1)), own)
             rows, (_, outputs, inputs) = len(groups.sources), linear.weight.shape
             x = self._random(tokens if gathers else rows, inputs)
-            y = [linear.multiply(x, groups, gathers=gathers, gated=n) for n in {False, gathers}]
+            y = [linear.multiply(x, groups, gathers=gathers)]
+            if gathers:  # The first layer, into which generation fuses SwiGLU.
+                y.append(linear.multiply(x, groups, gathers=True, gated=True))
             trains = x if linear.trained.grad is not None else None
             grad_x = linear.backward(trains, self._random(rows, outputs), groups, gathers)
             return [*_unpadded(groups, *y), *([grad_x] if gathers else _unpadded(groups, grad_x))]
