@@ -156,6 +156,9 @@ def _filled_in(problem: Problem, plan: Plan, left_open: dict[str, set[str]]) -> 
         name: {key: getattr(each, key) for key in _PINNABLE if key not in left_open.get(name, ())}
         for name, each in plan.calls.items()
     }
+    for name, each in plan.calls.items():
+        if each.offload:  # A host optimizer would take the place of what the plan asks for.
+            pinned[name]["host_optimizer"] = each.host_optimizer
     estimator = Estimator(problem, pinned)
     free = [n for name, n in estimator.index.items() if "offload" in left_open.get(name, ())]
     estimate = baselines.best_offload(estimator, given := Candidate.of(graph, plan), free)

@@ -108,8 +108,12 @@ class ModelRegistry:
             for model in sorted(self.home_layouts, key=lambda model: model not in self._offloaded):
                 if self._rank in self.home_layouts[model].devices:
                     self._load_model(model, saved if saved and saved.holds(model) else None)
+                leaves = model in self._homes and model in self._offloaded
+                # A base may need the room of the optimizer's state. It is filled from the weights.
+                if leaves and model in self.trainers:
+                    self.offload(model)
                 self.bases.fill(model, self._homes.get(model))
-                if model in self._homes and model in self._offloaded:
+                if leaves and model not in self.trainers:
                     self.offload(model)
 
     def weights(self, model: str, layout: Layout, *, base_only: bool = False) -> Weights:

@@ -114,10 +114,9 @@ class Prices:
         parts = []
         for splits in self._sequence_parallel(call, layout):
             stages = StageCosts(self._problem, call, layout, sequence_parallel=splits)
-            own = self._options(stages)
+            own = with_routing(stages, self._options(stages))
             parts.append(replace(own, sequence_parallel=np.full(len(own.seconds), splits)))
         options = Options.joined(parts)
-        options = with_routing(stages, options)
         seconds = options.seconds + self._fetch_seconds(call, stages)
         factor = self._problem.calibration.factors.get(call.name, 1.0)
         options = replace(options, seconds=seconds * factor * self._problem.worked_share(call))

@@ -103,10 +103,8 @@ class Estimator:
             held[row, own] = used[row, own] = before
             if action.verb is Verb.CALL and action.call in self.index:
                 priced = self.prices.call(action.call, layout)
-                options, streams = (
-                    priced.options,
-                    self.index[action.call] in candidate.host_optimizer,
-                )
+                options = priced.options
+                streams = self.index[action.call] in candidate.host_optimizer
                 by_stage = used[row, own].reshape(layout.pp, -1)
                 room = self.resident.usable - by_stage.max(axis=1)
                 pick = picks[action.call] = options.pick(room, byte_seconds)

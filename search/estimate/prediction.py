@@ -49,9 +49,8 @@ def fullest(estimator: Estimator, estimate: Estimate) -> Peak:
             weights += resident.weights(model, candidate.layouts[home])[device]
         if not away:
             streams = home in candidate.host_optimizer
-            state += resident.on_device(model, candidate.layouts[home], host_optimizer=streams)[
-                device
-            ]
+            own = resident.on_device(model, candidate.layouts[home], host_optimizer=streams)
+            state += own[device]
     communicators = resident.communicators(candidate.layouts)[device]
     held, used = estimate.held[row, device], estimate.used[row, device]
     action = timeline.actions[row]

@@ -30,8 +30,8 @@ class Prediction:
     # With LoRA it takes far longer than a checkpoint, as it merges all the weights.
     export_seconds: float = 0.0
     host_memory_gb_per_node: float = 0.0
-    # That has no room for a snapshot of a host optimizer's state. So a checkpoint writes the state
-    # from where it lies, and the next update waits for the write.
+    # A checkpoint writes a host optimizer's state from where it lies, as the host has no room for
+    # a snapshot. The next update waits for the write.
     saves_in_place: bool = False
     # By device.
     peak_memory_gb: list[float] = field(default_factory=list)

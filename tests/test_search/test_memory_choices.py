@@ -101,6 +101,7 @@ def test_a_plan_file_gets_them_only_where_it_is_silent_and_memory_is_short(tmp_p
     assert chosen(tight) == (True, True, True)
     assert chosen(tight, sequence_parallel=False) == (False, True, False)
     assert chosen(tight, host_optimizer=False) == (True, False, False)
+    assert chosen(tight, offload=True) == (True, False, False)
 
 
 def test_settings_without_effect_are_named():
