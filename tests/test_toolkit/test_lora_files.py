@@ -263,6 +263,15 @@ def test_an_adapter_as_the_path_sets_the_keys_and_other_roles_get_its_base(adapt
     assert apart.specs["actor"] == checked.specs["actor"]
 
 
+def test_a_reference_that_is_the_base_is_on_record_as_untied_with_it(base, tmp_path):
+    own = Path(shutil.copytree(base, tmp_path / "base"))
+    tensors = load_file(own / "model.safetensors")
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"] * 2
+    save_file(tensors, own / "model.safetensors", {"format": "pt"})
+    inputs = check({"models.actor.path": own, "models.actor.lora_rank": 2}).inputs
+    assert inputs.untied == ["actor", "ref"]
+
+
 def test_an_adapter_and_its_base_come_from_the_hubs_cache(adapter, base, tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
