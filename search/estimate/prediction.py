@@ -86,12 +86,16 @@ def _predict(estimator: Estimator, estimate: Estimate) -> Prediction:
     times = list(zip(actions, timing.starts, timing.ends, strict=True))
     rounds = [end - start for action, start, end in times if estimator.decodes(action)]
     saved = estimator.host.saved(estimate.candidate.layouts)
+    save_seconds = 1 + float(saved.max()) / const.STORAGE_RATE
+    in_place = estimator.host.saves_in_place(estimate.candidate, estimate.used)
+    saves = _saves_per_step(estimator.problem, timing.step_seconds)
     return Prediction(
         step_seconds=timing.step_seconds,
-        save_seconds=1 + float(saved.max()) / const.STORAGE_RATE,
+        save_seconds=save_seconds,
         export_seconds=_export_seconds(estimator.problem),
         host_memory_gb_per_node=estimate.host_bytes / GB,
-        saves_in_place=estimator.host.saves_in_place(estimate.candidate, estimate.used),
+        saves_in_place=in_place,
+        save_wait_seconds=in_place * saves * save_seconds,
         peak_memory_gb=used.max(axis=0).tolist(),
         starts={action.name: start - begin for action, start, _ in times},
         seconds={action.name: end - start for action, start, end in times},
@@ -106,6 +110,13 @@ def _predict(estimator: Estimator, estimate: Estimate) -> Prediction:
         eval_seconds=evaluation_seconds(estimator, estimate),
         eval_every_steps=estimator.problem.config.eval.every_steps,
     )
+
+
+def _saves_per_step(problem: Problem, step_seconds: float) -> float:
+    """By whichever of the two intervals is the shorter."""
+    every = problem.config.checkpoint
+    by_clock = step_seconds / (60 * every.every_minutes) if every.every_minutes else 0.0
+    return min(1.0, max(by_clock, 1 / every.every_steps if every.every_steps else 0.0))
 
 
 def _export_seconds(problem: Problem) -> float:

@@ -33,6 +33,8 @@ class Prediction:
     # A checkpoint writes a host optimizer's state from where it lies, as the host has no room for
     # a snapshot. The next update waits for the write.
     saves_in_place: bool = False
+    # That wait, as a mean over all steps.
+    save_wait_seconds: float = 0.0
     # By device.
     peak_memory_gb: list[float] = field(default_factory=list)
     # By action name: its start within a step, its duration, its fullest device's memory.
@@ -56,7 +58,10 @@ class Prediction:
     def run_seconds(self, steps: int, *, from_start: bool = True) -> float:
         """The time of so many steps, with their evaluations."""
         evaluating = self.evaluations(steps, from_start=from_start) * self.eval_seconds
-        return steps * self.step_seconds + from_start * self.catch_up_seconds + evaluating
+        return self.training_seconds(steps) + from_start * self.catch_up_seconds + evaluating
+
+    def training_seconds(self, steps: int) -> float:
+        return steps * (self.step_seconds + self.save_wait_seconds)
 
     def evaluations(self, steps: int, *, from_start: bool = True) -> int:
         return -(-steps // self.eval_every_steps) + from_start if self.eval_seconds else 0

@@ -55,6 +55,9 @@ class SharedPlans:
         if not (priced := traced(price(problem, plan))[0]).estimate.fits:
             return None
         own = complete_plan(priced.estimator, priced.estimate).predicted
-        memory = ("peak_memory_gb", "memory_gb", "host_memory_gb_per_node", "saves_in_place")
+        memory = (
+            *("peak_memory_gb", "memory_gb", "host_memory_gb_per_node"),
+            *("saves_in_place", "save_wait_seconds"),
+        )
         predicted = replace(plan.predicted, **{name: getattr(own, name) for name in memory})
         return replace(plan, predicted=predicted)

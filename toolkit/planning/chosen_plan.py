@@ -80,7 +80,7 @@ class ChosenPlan:
             notes.append(
                 "The host has no room for a snapshot of the optimizer's state, so training waits "
                 f"while a checkpoint is written: about {self.plan.predicted.save_seconds:.0f} s "
-                "each time, which the hours leave out."
+                "each time, which the hours include."
             )
         if self.untraced:
             notes.append(
@@ -141,7 +141,7 @@ class ChosenPlan:
     @property
     def hours(self) -> float:
         predicted = self.plan.predicted
-        training = self.steps * predicted.step_seconds + predicted.catch_up_seconds
+        training = predicted.training_seconds(self.steps) + predicted.catch_up_seconds
         return (training + self.evaluations * predicted.eval_seconds) / 3600
 
     @property
