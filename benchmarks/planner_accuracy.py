@@ -31,6 +31,7 @@ from search.plan.plan import Plan
 from slurm.once import run_once
 from toolkit.inputs.check import Checked
 from toolkit.planning import selection
+from toolkit.planning.refusals import NoFit
 
 _TIMED_STEPS, _WEIGHED_STEPS, _UNEQUAL_STEPS = 4, 2, 12
 _RANKS = str(Path(__file__).with_name("planner_ranks.py"))
@@ -103,7 +104,7 @@ def _prepare(checked: Checked, run: Path, plan: str) -> Plan | None:
         sys.exit(f"Profiling failed; see {log}.")
     try:
         chosen = selection.choose_plan(*task, profile, Rows(Path(checked.inputs.data))).plan
-    except selection.NoFit:
+    except NoFit:
         return None
     folder = RunFolder(run)
     config.save(folder.config)

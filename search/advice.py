@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cache
 from math import ceil, inf
 from typing import Any
 
@@ -12,7 +13,7 @@ from search.costs.shard_sizes import parameters, trained_parameters
 from search.estimate.estimator import Estimator
 from search.estimate.host_memory import takes_snapshots
 from search.estimate.prediction import fullest, fullest_host
-from search.estimate.problem import GB, Problem
+from search.estimate.problem import ASSUMED_HOST, GB, Problem
 from search.plan.graph import Kind
 from search.plan.graph_config import build_graph
 from search.plan.model.lora import Lora
@@ -28,6 +29,10 @@ _LENGTH_STEPS = 32
 _LORA_RANK = 32
 # A plan that the closed forms put further over the memory, as a share of it, is not traced.
 _NEAR_MISS = 0.35
+# The least host memory is sought in steps of at least this share.
+_HOST_STEP = 0.05
+# Most nodes have this share of an assumed host. Advice that needs more says so.
+_SAFE_HOST_SHARE = 0.25
 
 # A plan of the problem that fits, if one is found.
 Fits = Callable[[Problem], Priced | None]
@@ -88,7 +93,7 @@ def remedies(problem: Problem, fits: Fits, nearest: Priced | None = None) -> str
     found = []
     if not nearest or _host_is_over(nearest) or _could_fill_host(problem):
         found += [*_more_host_memory(problem, fits, nearest), *_no_snapshots(problem, fits)]
-    found += [f"{keys} ({devices} devices in all)" for devices, keys in larger]
+    found += [f"{keys} ({n} devices in all){_host_needed(plan, fits)}" for n, keys, plan in larger]
     found += [] if is_hopeless(problem) else _shorter(problem, fits)
     if nearest and problem.config.cluster.device_memory_gb and not _host_is_over(nearest):
         needed = fullest(nearest.estimator, nearest.estimate).total
@@ -140,22 +145,54 @@ def _more_host_memory(problem: Problem, fits: Fits, nearest: Priced | None) -> I
     """A larger request, if the nodes have that much. Else the size of node that would do."""
     unlimited = changed(problem, "cluster", memory_gb=None, host_memory_gb=inf)
     if found := nearest if nearest and not _device_is_over(nearest) else fits(unlimited):
-        needed = ceil(found.estimate.host_bytes / GB * 1.01)
+        found = _least_host(found, fits, above=problem.host_limit.gb)
+        needed = _host_gb(found)
         had, keys = changed(problem, "cluster", memory_gb=None).host_limit.gb, []
         if problem.config.cluster.launcher == "slurm" and problem.config.cluster.memory_gb:
             keys += [f"cluster.memory_gb={needed}"] * (problem.config.cluster.memory_gb < needed)
         if needed > had:
             keys.append(f"cluster.host_memory_gb={needed}, if a node gives the job that")
-        yield from [" ".join(keys)] if keys else []
+        waits = found.estimator.host.saves_in_place(found.estimate.candidate, found.estimate.used)
+        if keys:
+            yield " ".join(keys) + " (training then waits for each checkpoint)" * waits
+
+
+def _least_host(found: Priced, fits: Fits, *, above: float) -> Priced:
+    """A plan of the same job that needs about the least host memory, or no more than `above`.
+
+    A roomy host is used for speed: for a snapshot of a host optimizer's state, and for offload.
+    """
+    problem = found.estimator.problem
+    while (needed := found.estimate.host_bytes / GB) > above:
+        less = max(above, needed * (1 - _HOST_STEP))
+        if not (leaner := fits(changed(problem, "cluster", memory_gb=None, host_memory_gb=less))):
+            break
+        found = leaner
+    return found
+
+
+def _host_gb(found: Priced) -> int:
+    """On CPUs it includes the ranks' tensors, which a trace may find a little larger."""
+    margin = 1.01 if found.estimator.problem.profile.device == "cpu" else 1
+    return ceil(found.estimate.host_bytes / GB * margin)
+
+
+def _host_needed(found: Priced | None, fits: Fits) -> str:
+    """The condition of a piece of advice, if its plan needs much of a host that is only assumed."""
+    if not found or found.estimator.problem.host_limit != ASSUMED_HOST:
+        return ""
+    safe = _SAFE_HOST_SHARE * ASSUMED_HOST.gb
+    needed = _host_gb(_least_host(found, fits, above=safe))
+    return f" if a node has {needed:,} GB of host memory" if needed > safe else ""
 
 
 def _no_snapshots(problem: Problem, fits: Fits) -> Iterator[str]:
     """A run that saves only when it ends or is stopped needs no room for a snapshot."""
     off = {"every_minutes": 0, "every_steps": 0, "keep_best": None}
-    if takes_snapshots(problem.config) and fits(changed(problem, "checkpoint", **off)):
+    if takes_snapshots(problem.config) and (plan := fits(changed(problem, "checkpoint", **off))):
         names = (name for name in off if getattr(problem.config.checkpoint, name))
         keys = " ".join(f"checkpoint.{name}={json.dumps(off[name])}" for name in names)
-        yield f"{keys} (a crash then loses the whole run)"
+        yield f"{keys} (a crash then loses the whole run){_host_needed(plan, fits)}"
 
 
 def _could_fill_host(problem: Problem) -> bool:
@@ -165,27 +202,29 @@ def _could_fill_host(problem: Problem) -> bool:
 
 def _larger_clusters(
     problem: Problem, fits: Fits, most: int = MAX_DEVICES
-) -> list[tuple[int, str]]:
-    """The least that fit, as their devices and keys: with fuller nodes, and with more nodes."""
+) -> list[tuple[int, str, Priced | None]]:
+    """The least that fit, as devices, keys and plan: with fuller nodes, and with more nodes."""
     cluster, full = problem.config.cluster, problem.node_size.devices
     nodes, per_node = cluster.nodes, cluster.devices_per_node
 
-    def works(nodes: int, per_node: int) -> bool:
-        return bool(fits(changed(problem, "cluster", nodes=nodes, devices_per_node=per_node)))
+    @cache
+    def plan(nodes: int, per_node: int) -> Priced | None:
+        return fits(changed(problem, "cluster", nodes=nodes, devices_per_node=per_node))
 
     def fewest_nodes(per_node: int) -> int | None:
-        return _least(lambda n: works(n, per_node), nodes, min(_MAX_NODES, most // per_node))
+        return _least(lambda n: plan(n, per_node), nodes, min(_MAX_NODES, most // per_node))
 
     found = []
-    if fuller := _least(lambda n: works(nodes, n), per_node, min(full, most // nodes)):
-        found.append((nodes * fuller, f"cluster.devices_per_node={fuller}"))
+    if fuller := _least(lambda n: plan(nodes, n), per_node, min(full, most // nodes)):
+        found.append((nodes * fuller, f"cluster.devices_per_node={fuller}", plan(nodes, fuller)))
     if more := fewest_nodes(per_node):
-        found.append((more * per_node, f"cluster.nodes={more}"))
+        found.append((more * per_node, f"cluster.nodes={more}", plan(more, per_node)))
     if not fuller and per_node < full:
         # Both keys, if that takes no more devices than more nodes alone do.
         most = min(most, more * per_node) if more else most
         if more := fewest_nodes(full):
-            found.insert(0, (more * full, f"cluster.devices_per_node={full} cluster.nodes={more}"))
+            keys = f"cluster.devices_per_node={full} cluster.nodes={more}"
+            found.insert(0, (more * full, keys, plan(more, full)))
     return sorted(found, key=lambda each: each[0])
 
 
@@ -202,13 +241,14 @@ def _with_lora(problem: Problem, fits: Fits, *, fewer_than: int) -> str | None:
     specs |= {model: specs[model].with_lora(Lora(rank=_LORA_RANK)) for model in models}
     problem = replace(problem, config=config, graph=graph, specs=specs)
     keys = " ".join(f"models.{model}.lora_rank={_LORA_RANK}" for model in models)
-    if fits(problem):
-        return f"on these devices: {keys}"
-    larger = _larger_clusters(problem, fits, fewer_than - 1)
-    return f"on {larger[0][0]} devices: {keys} {larger[0][1]}" if larger else None
+    if plan := fits(problem):
+        return f"on these devices: {keys}{_host_needed(plan, fits)}"
+    for devices, larger, plan in _larger_clusters(problem, fits, fewer_than - 1):
+        return f"on {devices} devices: {keys} {larger}{_host_needed(plan, fits)}"
+    return None
 
 
-def _least(holds: Callable[[int], bool], above: int, limit: int) -> int | None:
+def _least(holds: Callable[[int], object], above: int, limit: int) -> int | None:
     """The least number for which it holds: by doubling, then by bisection."""
     low = high = above
     while (high := min(1 << high.bit_length(), limit)) > low:
@@ -225,27 +265,34 @@ def _shorter(problem: Problem, fits: Fits) -> list[str]:
         ("response_tokens", "generation.max_new_tokens", problem.generated.max),
     ]
     return [
-        f"{f'workload.{name}' if getattr(workload, name) else otherwise}={tokens}"
+        f"{f'workload.{name}' if getattr(workload, name) else otherwise}={longest[0]}"
+        + _host_needed(longest[1], fits)
         for name, otherwise, limit in lengths
-        if (tokens := _longest(problem, fits, name, limit))
+        if (longest := _longest(problem, fits, name, limit))
     ]
 
 
-def _longest(problem: Problem, something_fits: Fits, name: str, longest: int) -> int | None:
-    """The most tokens that fit, in steps of a share of `longest`."""
+def _longest(
+    problem: Problem, something_fits: Fits, name: str, longest: int
+) -> tuple[int, Priced | None] | None:
+    """The most tokens that fit, in steps of a share of `longest`, and their plan."""
     grain = max(1, longest // _LENGTH_STEPS)
 
-    def fits(steps: int) -> bool:
+    @cache
+    def fits(steps: int) -> Priced | None:
         trial = changed(problem, "workload", **{name: steps * grain})
         if name == "response_tokens":
             limit = min(steps * grain, problem.config.generation.max_new_tokens)
             trial = changed(trial, "generation", max_new_tokens=limit, min_new_tokens=0)
-        return bool(something_fits(trial))
+        return something_fits(trial)
 
-    return grain * _bisect(fits, good=1, bad=longest // grain) if fits(1) else None
+    if not fits(1):
+        return None
+    steps = _bisect(fits, good=1, bad=longest // grain)
+    return grain * steps, fits(steps)
 
 
-def _bisect(holds: Callable[[int], bool], *, good: int, bad: int) -> int:
+def _bisect(holds: Callable[[int], object], *, good: int, bad: int) -> int:
     while abs(good - bad) > 1:
         middle = (good + bad) // 2
         good, bad = (middle, bad) if holds(middle) else (good, middle)

@@ -50,13 +50,16 @@ class Checkpointer:
         save_seconds: float,
         dispatcher: Dispatcher,
         files: FileThread,
+        *,
+        in_place: bool,
     ) -> None:
         self._folder, self._config = folder, config
         self._dispatcher, self._files = dispatcher, files
         self._expected_seconds = max(save_seconds, MIN_EXPECTED_SECONDS)
         # The steps of the last checkpoint that was begun, and of the last that is whole.
         self._begun = self._published = 0
-        self._begun_at = time.monotonic()
+        # The interval runs from a checkpoint's start; or from its end, if training waits for it.
+        self._in_place, self._interval_began = in_place, time.monotonic()
         # The last task that wrote the ranks' files. It may read an optimizer's own state.
         self.writing: Task | None = None
 
@@ -90,8 +93,10 @@ class Checkpointer:
         return 0, {}
 
     def is_due(self, step: int) -> bool:
+        """The clock asks for none during a write, or slow writes would leave no time to train."""
         settings = self._config.checkpoint
-        late = 0 < settings.every_minutes * 60 <= time.monotonic() - self._begun_at
+        late = 0 < settings.every_minutes * 60 <= time.monotonic() - self._interval_began
+        late &= self._published == self._begun
         return late or (settings.every_steps > 0 and step % settings.every_steps == 0)
 
     def save(
@@ -102,7 +107,7 @@ class Checkpointer:
             yield
         if step == self._begun:
             return
-        self._begun, self._begun_at = step, time.monotonic()
+        self._begun, self._interval_began = step, time.monotonic()
         best = yield from self._files.finish(self._find_best, step)
         ages: dict[str, int] = {}
 
@@ -130,6 +135,8 @@ class Checkpointer:
 
         def announce(_: Task) -> None:
             self._published = step
+            if self._in_place:
+                self._interval_began = time.monotonic()
             self._files.start(log.info, f"saved checkpoints/step-{step}")
 
         self.writing = self._start("write", {"step": step}, publish)

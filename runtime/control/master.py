@@ -43,8 +43,11 @@ class Master:
         limits = config.watchdog
         stall = max(limits.least_seconds, limits.slow_factor * MIN_EXPECTED_SECONDS)
         self._files = FileThread(stall)
-        writing = max(run.plan.predicted.save_seconds, run.plan.predicted.export_seconds)
-        self._checkpointer = Checkpointer(run.folder, config, writing, dispatcher, self._files)
+        predicted = run.plan.predicted
+        writing = max(predicted.save_seconds, predicted.export_seconds)
+        self._checkpointer = Checkpointer(
+            run.folder, config, writing, dispatcher, self._files, in_place=predicted.saves_in_place
+        )
         self._hazards = Hazards()
         self._new_batch = partial(
             StepState,

@@ -212,7 +212,11 @@ def layer_key(spec: ModelSpec, layer: Layer) -> str:
     sizes = f"hidden={spec.hidden} {width} heads={heads} vocab={spec.vocab}"
     words = [sizes, *filter(flags.get, flags)]
     if attention.lora:
-        modules = (module for each in layer if each.lora for module in each.lora.modules)
-        names = [module.rpartition(".")[2] for module in modules]
+        names = [
+            module.rpartition(".")[2] + "*2" * (module in each.lora.doubled)
+            for each in layer
+            if each.lora
+            for module in each.lora.modules
+        ]
         words.append(f"lora={attention.lora.rank}:{','.join(names)}")
     return " ".join(words)

@@ -1,6 +1,7 @@
 """Turns an estimate into a whole plan with its prediction, and says where the memory goes."""
 
 from dataclasses import dataclass, replace
+from math import ceil
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from search.estimate.estimator import Estimate, Estimator
 from search.estimate.evaluation import evaluation_seconds
 from search.estimate.problem import GB, Problem
 from search.plan.plan import Plan, Prediction
+from search.plan.schedule import STEPS_IN_FLIGHT
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,14 +90,14 @@ def _predict(estimator: Estimator, estimate: Estimate) -> Prediction:
     saved = estimator.host.saved(estimate.candidate.layouts)
     save_seconds = 1 + float(saved.max()) / const.STORAGE_RATE
     in_place = estimator.host.saves_in_place(estimate.candidate, estimate.used)
-    saves = _saves_per_step(estimator.problem, timing.step_seconds)
+    saves = _saves_per_step(estimator.problem, timing.step_seconds) if in_place else 0.0
     return Prediction(
         step_seconds=timing.step_seconds,
         save_seconds=save_seconds,
         export_seconds=_export_seconds(estimator.problem),
         host_memory_gb_per_node=estimate.host_bytes / GB,
         saves_in_place=in_place,
-        save_wait_seconds=in_place * saves * save_seconds,
+        save_wait_seconds=saves * save_seconds,
         peak_memory_gb=used.max(axis=0).tolist(),
         starts={action.name: start - begin for action, start, _ in times},
         seconds={action.name: end - start for action, start, end in times},
@@ -113,10 +115,13 @@ def _predict(estimator: Estimator, estimate: Estimate) -> Prediction:
 
 
 def _saves_per_step(problem: Problem, step_seconds: float) -> float:
-    """By whichever of the two intervals is the shorter."""
+    """If training waits for each. The clock then starts anew when any checkpoint is written."""
     every = problem.config.checkpoint
-    by_clock = step_seconds / (60 * every.every_minutes) if every.every_minutes else 0.0
-    return min(1.0, max(by_clock, 1 / every.every_steps if every.every_steps else 0.0))
+    if not every.every_minutes:
+        return 1 / every.every_steps if every.every_steps else 0.0
+    # The steps that are in flight when the time is up come first.
+    steps = ceil(60 * every.every_minutes / step_seconds) + STEPS_IN_FLIGHT
+    return ceil(every.every_steps / steps) / every.every_steps if every.every_steps else 1 / steps
 
 
 def _export_seconds(problem: Problem) -> float:

@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from conf.schema import Config
+from search.costs.constants import NODE_MEMORY_GB
 from search.costs.curve import Numbers
 from search.costs.profile import LayerCosts, Profile
 from search.costs.roofline import layer_costs
@@ -81,6 +82,9 @@ class HostLimit(NamedTuple):
 
     gb: float = inf
     source: str = ""
+
+
+ASSUMED_HOST = HostLimit(NODE_MEMORY_GB, "assumed; set cluster.host_memory_gb")
 
 
 @dataclass(frozen=True, kw_only=True)

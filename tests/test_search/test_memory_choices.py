@@ -57,10 +57,11 @@ def test_8b_trains_in_full_on_one_gpu_with_its_optimizer_on_the_host(host_gb):
     assert plan.predicted.saves_in_place == (host_gb < 2 * state_gb)
     copies = 1 if plan.predicted.saves_in_place else 2
     assert 0 < plan.predicted.host_memory_gb_per_node - copies * state_gb < 25
-    # An hour of steps has two checkpoints, for which training waits only if there is no snapshot.
+    # Training waits only if there is no snapshot: after each half hour, and the steps in flight.
     predicted = plan.predicted
-    waits = predicted.run_seconds(3600 / predicted.step_seconds) - 3600
-    assert waits == pytest.approx((2 - copies) * 2 * predicted.save_seconds, abs=1e-6)
+    steps = -(-1800 // predicted.step_seconds) + 2
+    waits = predicted.run_seconds(steps) - steps * predicted.step_seconds
+    assert waits == pytest.approx((2 - copies) * predicted.save_seconds, abs=1e-6)
 
 
 def test_a_host_that_cannot_hold_the_state_gets_no_plan():

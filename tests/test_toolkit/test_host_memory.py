@@ -13,7 +13,7 @@ from runtime.context import RunContext
 from search import advice
 from search.costs.datasheet import datasheet, machine_memory_gb
 from search.estimate.prediction import complete_plan
-from search.estimate.problem import NodeSize
+from search.estimate.problem import ASSUMED_HOST, NodeSize
 from search.plan.plan import Plan
 from search.planner import Planner, price
 from slurm import discovery
@@ -23,6 +23,7 @@ from toolkit.campaign.shared_plans import SharedPlans
 from toolkit.lifecycle import pipeline, stages
 from toolkit.planning import replanning, selection
 from toolkit.planning.nodes import node_size
+from toolkit.planning.refusals import NoFit
 
 ONE_GPU = "algorithm=grpo cluster.devices_per_node=1 search.proposals=300"
 SMALL_JOB = (
@@ -38,7 +39,7 @@ def best(keys, model):
 
 def refusal(keys, model):
     problem = on_h100(keys, model)
-    with pytest.raises(selection.NoFit) as raised:
+    with pytest.raises(NoFit) as raised:
         selection.check_plan_input(problem.config, problem.graph, problem.specs)
     return str(raised.value)
 
@@ -92,6 +93,32 @@ def test_each_advice_on_a_small_request_works():
         assert best(f"{keys} {remedy}", "qwen3-8b").fits, remedy
 
 
+def test_the_advised_host_has_no_room_to_spare_for_a_snapshot():
+    keys = "algorithm=sft cluster.devices_per_node=1 search.proposals=100"
+    keys += " cluster.device_memory_gb=16 cluster.host_memory_gb={}"
+    said = refusal(keys.format(8), "llama-3.2-1b")
+    advised = int(re.search(r"host_memory_gb=(\d+), if [\w ]+ \(training then waits", said)[1])
+    assert best(keys.format(advised), "llama-3.2-1b").fits
+    assert not best(keys.format(advised - 1), "llama-3.2-1b").fits
+
+
+def test_advice_says_what_it_needs_of_a_host_that_is_only_assumed(monkeypatch):
+    monkeypatch.setattr(advice, "_SAFE_HOST_SHARE", 0.005)
+    keys = "algorithm=sft cluster.devices_per_node=1 cluster.device_memory_gb=8"
+
+    def remedies(host):
+        problem = replace(on_h100(keys), node_size=NodeSize(memory=host, devices=2))
+        return advice.remedies(problem, lambda each: advice.fitting_plan(each, lambda plan: plan))
+
+    monkeypatch.setattr(advice, "_PROPOSALS", 50)
+    needed = re.search(
+        r"node=2 \(2 devices in all\) if a node has (\d+) GB", remedies(ASSUMED_HOST)
+    )
+    sized = f"{keys} cluster.devices_per_node=2 cluster.host_memory_gb={needed[1]}"
+    assert best(f"{sized} search.proposals=100", "llama-3.2-1b").fits
+    assert "if a node has" not in remedies(ASSUMED_HOST._replace(source="Slurm"))
+
+
 def test_a_job_that_lacks_only_the_room_for_a_snapshot_is_told_so():
     keys = "algorithm=sft cluster.devices_per_node=1 cluster.host_memory_gb=16 search.proposals=100"
     said = refusal(f"{keys} checkpoint.every_steps=5", "llama-3.2-1b")
@@ -103,7 +130,7 @@ def test_nothing_is_said_to_fit_on_gpus_of_unknown_memory():
     keys = "algorithm=sft cluster.devices_per_node=1 cluster.host_memory_gb=500"
     problem = on_h100(keys, "llama-3.1-70b")
     unnamed = replace(advice.changed(problem, "cluster", hardware=None).config, profile="auto")
-    with pytest.raises(selection.NoFit, match=r"host memory.*cluster.hardware") as raised:
+    with pytest.raises(NoFit, match=r"host memory.*cluster.hardware") as raised:
         selection.check_plan_input(unnamed, problem.graph, problem.specs)
     assert "t fits" not in str(raised.value)
 
@@ -141,7 +168,7 @@ def test_a_search_job_does_not_plan_for_its_own_memory(site, tmp_path, monkeypat
     monkeypatch.setattr(discovery, "current_allocation", lambda _: "7")
     monkeypatch.setattr(pipeline, "launch", lambda checked, **_: launched.append(checked))
     config, launched = compose([*SMALL_JOB, f"run_dir={tmp_path}/run"]), []
-    with pytest.raises(selection.NoFit, match=r"has 4 GB \(job 7\)"):
+    with pytest.raises(NoFit, match=r"has 4 GB \(job 7\)"):
         stages.check(config)
     config.save(tmp_path / "config.yaml")
     pipeline._go_on_in_search_job([str(tmp_path / "config.yaml")])
@@ -158,6 +185,13 @@ def cramped_host(site, tmp_path, monkeypatch):
     plan = stages.choose_plan(checked, datasheet(checked.config), plan).plan
     assert plan.predicted.saves_in_place
     return checked, plan
+
+
+def test_the_note_on_waiting_for_checkpoints_names_their_interval(cramped_host):
+    checked, plan = cramped_host
+    notes = stages.choose_plan(checked, datasheet(checked.config), plan).notes
+    share = plan.predicted.save_seconds / 1800
+    assert f"checkpoint.every_minutes=30 that adds {share:.0%}" in " ".join(notes)
 
 
 def test_a_campaign_s_shared_plan_still_saves_in_place(cramped_host):

@@ -25,7 +25,7 @@ from toolkit.inputs.defaults import with_defaults
 from toolkit.lifecycle import pipeline, profile_job, stages
 from toolkit.lifecycle.resume import check_resume, with_kept_settings
 from toolkit.planning.disk import DiskUse
-from toolkit.planning.selection import NoFit
+from toolkit.planning.refusals import NoFit
 from toolkit.run_folder.metrics import grouped
 from toolkit.run_folder.origin import with_inherited
 from toolkit.run_folder.run import Run, RunError

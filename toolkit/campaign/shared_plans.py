@@ -14,7 +14,8 @@ from search.plan.plan import Plan
 from search.planner import price
 from toolkit.inputs.check import Checked, data_lengths
 from toolkit.lifecycle import stages
-from toolkit.planning.selection import NoFit, build_problem, traced
+from toolkit.planning.refusals import NoFit
+from toolkit.planning.selection import build_problem, traced
 
 
 class SharedPlans:

@@ -21,9 +21,9 @@ from toolkit.inputs.check import Checked
 from toolkit.lifecycle import fork, jobs, profile_job, stages
 from toolkit.lifecycle.resume import Resumption, check_resume, differences
 from toolkit.lifecycle.supervisor import supervise
-from toolkit.planning import selection
 from toolkit.planning.disk import DiskUse
 from toolkit.planning.display import show
+from toolkit.planning.refusals import NoFit
 from toolkit.run_folder.locks import holding, is_held
 from toolkit.run_folder.run import Outcome, Run, RunError
 from toolkit.run_folder.status import RunStatus, live_job, reachable_status, status_of, with_outcome
@@ -162,7 +162,7 @@ def _prepare(checked: Checked, run: Run, resumption: Resumption, here: bool) -> 
     profile = profile_job.obtain_profile(checked, run, here=here)
     try:
         choice = stages.choose_plan(checked, profile, resumption.plan)
-    except selection.NoFit:
+    except NoFit:
         if not resumption.plan:
             raise
         # More steps may hold longer rows than those that the plan was made for.

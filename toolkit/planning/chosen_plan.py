@@ -77,11 +77,7 @@ class ChosenPlan:
             why = "; the search found no gain in more" if self.origin == "search" else ""
             notes.append(f"The plan leaves {idle} of the {self.problem.devices} devices idle{why}.")
         if self.plan.predicted.saves_in_place:
-            notes.append(
-                "The host has no room for a snapshot of the optimizer's state, so training waits "
-                f"while a checkpoint is written: about {self.plan.predicted.save_seconds:.0f} s "
-                "each time, which the hours include."
-            )
+            notes.append(self._in_place_note)
         if self.untraced:
             notes.append(
                 f"The layers could not be run on meta tensors here ({self.untraced}), so the "
@@ -92,6 +88,23 @@ class ChosenPlan:
         if self.problem.calibration.factors:
             notes.append("Times and lengths are corrected by this job's last run (search.learn).")
         return [*notes, *self.clock_notes]
+
+    @property
+    def _in_place_note(self) -> str:
+        settings, predicted = self.problem.config.checkpoint, self.plan.predicted
+        note = (
+            "The host has no room for a snapshot of the optimizer's state, so training waits "
+            f"while a checkpoint is written: about {predicted.save_seconds:,.0f} s each time."
+        )
+        intervals = {"every_minutes": settings.every_minutes, "every_steps": settings.every_steps}
+        keys = " and ".join(f"checkpoint.{name}={n:g}" for name, n in intervals.items() if n)
+        if not keys:
+            return f"{note} The hours leave out those of checkpoint.keep_best."
+        share = predicted.save_wait_seconds / predicted.step_seconds
+        return (
+            f"{note} With {keys} that adds {share:.0%} to a long run, "
+            "which the hours include. A longer interval costs less."
+        )
 
     @property
     def clock_notes(self) -> list[str]:

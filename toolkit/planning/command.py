@@ -22,6 +22,7 @@ from toolkit.planning import comparison, selection
 from toolkit.planning.chosen_plan import ChosenPlan
 from toolkit.planning.comparison import Setting
 from toolkit.planning.display import show, title
+from toolkit.planning.refusals import NoFit
 from toolkit.planning.timeline import predicted_spans, save_picture, with_neighbours
 from toolkit.run_folder.origin import with_inherited
 from toolkit.terminal.text import duration
@@ -75,7 +76,7 @@ def _plans_for(configs: dict[Setting, Config]) -> comparison.Choices:
     for setting, config in configs.items():
         try:
             choices[setting] = plan_for(config)
-        except selection.NoFit:
+        except NoFit:
             choices[setting] = None
             if len(choices) == len(configs) and not any(choices.values()):
                 raise

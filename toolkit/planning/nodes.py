@@ -7,13 +7,10 @@ from conf.schema import Config
 from profiler import cache
 from search.costs import constants
 from search.costs.datasheet import machine_memory_gb
-from search.estimate.problem import GB, HostLimit, NodeSize
+from search.estimate.problem import ASSUMED_HOST, GB, HostLimit, NodeSize
 from slurm import discovery, request
 
-_USUAL = NodeSize(
-    memory=HostLimit(constants.NODE_MEMORY_GB, "assumed; set cluster.host_memory_gb"),
-    devices=constants.NODE_DEVICES,
-)
+_USUAL = NodeSize(memory=ASSUMED_HOST, devices=constants.NODE_DEVICES)
 
 
 def node_size(config: Config, *, launching: bool) -> NodeSize:

@@ -24,8 +24,8 @@ from search.planner import Found, Planner, Priced, price
 from search.staleness_gain import staleness_gain
 from slurm.environment import python_module
 from toolkit.inputs.unused import unused_in_plan, unused_keys
-from toolkit.planning import tracer
-from toolkit.planning.chosen_plan import ChosenPlan, refused_lengths
+from toolkit.planning import refusals, tracer
+from toolkit.planning.chosen_plan import ChosenPlan
 from toolkit.planning.history import recall
 from toolkit.planning.nodes import node_size
 
@@ -34,10 +34,6 @@ _PROFILES = ("auto", "datasheet")
 _MAX_PROPOSALS = 6
 # In place of the memory of devices that are neither named nor measured yet.
 _ANY_GB = 1e6
-
-
-class NoFit(InputError):
-    """The job needs more memory, or more devices, than the cluster has."""
 
 
 def check_plan_input(
@@ -55,8 +51,7 @@ def check_plan_input(
         unused += unused_in_plan(_read_plan(config, graph, specs)[0], graph)
     for sentence in unused:
         warn(sentence)
-    if config.plan == "split" and config.cluster.devices < len(graph.models):
-        raise _no_split(config, graph)
+    refusals.check_split(config, graph)
     profile = None if config.profile == "auto" else find_profile(config, graph, specs)
     if profile and (profile.device, profile.dtype) != (config.cluster.device, config.dtype):
         raise InputError(
@@ -72,12 +67,8 @@ def check_plan_input(
         return
     nearest = advice.quick_search(problem)
     if profile.memory_gb == _ANY_GB and cluster.device == "cuda":
-        raise NoFit(
-            f"No plan fits. In the one that comes nearest, {advice.too_large(nearest)}. Use nodes "
-            "with more memory, more nodes, or LoRA. To be told what would fit, name the GPUs by "
-            "cluster.hardware or cluster.device_memory_gb."
-        )
-    raise _nothing_fits(nearest)
+        raise refusals.hosts_too_small(nearest)
+    raise refusals.nothing_fits(nearest, _fitting_plan)
 
 
 def find_profile(config: Config, graph: Graph, specs: Specs) -> Profile | None:
@@ -200,11 +191,8 @@ def _choose(
         problem, left = corrected(ranked, exact), left - planner.cpu_seconds
     if not exact.estimate.fits:
         if found:
-            raise _nothing_fits(exact)
-        raise NoFit(
-            f"The plan ({origin}) does not fit in memory: {advice.too_large(exact)}. "
-            + _way_out(planner)
-        )
+            raise refusals.nothing_fits(exact, _fitting_plan)
+        raise refusals.plan_too_large(origin, exact, _fitting_plan)
     baselines: dict[str, float | None] = dict.fromkeys(BASELINES)
     for name, estimate in planner.baselines.items():
         if name == origin:
@@ -247,9 +235,8 @@ def _propose(planner: Planner) -> tuple[Priced, Found | None]:
     found = planner.search() if config.plan == "search" else None
     if estimate := found.best if found else planner.baselines[config.plan]:
         return Priced(planner.estimator, estimate), found
-    if config.plan == "split" and config.cluster.devices < len(graph.models):
-        raise _no_split(config, graph)
-    raise NoFit(f"plan={config.plan} does not fit in memory. {_way_out(planner)}")
+    refusals.check_split(config, graph)
+    raise refusals.no_baseline(planner.problem, _fitting_plan)
 
 
 def _read_plan(config: Config, graph: Graph, specs: Specs) -> tuple[Plan, dict[str, set[str]]]:
@@ -283,29 +270,5 @@ def _assumed_profile(config: Config) -> Profile | None:
     return assumed if sized else replace(assumed, hardware=cluster.hardware or cluster.device)
 
 
-def _nothing_fits(nearest: Priced) -> NoFit:
-    problem = nearest.estimator.problem
-    return NoFit(
-        f"No plan fits in the memory of {problem.devices} × {problem.profile.hardware}. In the one "
-        f"that comes nearest, {advice.too_large(nearest)}. "
-        + advice.remedies(problem, _fitting_plan, nearest)
-        + "".join(f" {sentence}" for sentence in refused_lengths(problem))
-    )
-
-
 def _fitting_plan(problem: Problem) -> Priced | None:
     return advice.fitting_plan(problem, lambda ranked: traced(ranked)[0])
-
-
-def _way_out(planner: Planner) -> str:
-    if _fitting_plan(planner.problem):
-        return "plan=search finds one that does."
-    return f"No other plan does either. {advice.remedies(planner.problem, _fitting_plan)}"
-
-
-def _no_split(config: Config, graph: Graph) -> NoFit:
-    return NoFit(
-        f"plan=split gives each model devices of its own: {', '.join(graph.models)} need "
-        f"{len(graph.models)}, and the cluster has {config.cluster.devices}. Add devices, or use "
-        "plan=search."
-    )
