@@ -14,7 +14,7 @@ from profiler.request import ProfileRequest
 from search.costs import constants as const
 from search.costs.expert_load import ExpertLoad
 from search.costs.network import Traffic
-from search.costs.profile import layer_kinds
+from search.costs.profile import layer_key, layer_kinds
 from search.costs.roofline import layer_costs, roofline
 from search.costs.shard_sizes import layer_elements
 from search.estimate.passes import update_seconds
@@ -24,6 +24,7 @@ from search.estimate.resident_memory import ResidentMemory
 from search.estimate.stages import StageCosts
 from search.exact.pricing import exactly
 from search.plan.graph import Kind
+from search.plan.model.lora import Lora
 from search.plan.model.sublayers import SwiGLU
 from search.plan.placement import Layout
 from search.plan.plan import Plan, check_plan, load_user_plan
@@ -232,3 +233,10 @@ def test_a_split_that_was_not_measured_is_scaled_from_one_with_an_all_to_all():
         found, derived = layer_costs(profile, SPEC, 2, ep), roofline(QWEN.profile, SPEC, 2, ep)
         assert found.forward(4096) == pytest.approx(factor * derived.forward(4096))
         assert found.kept_bytes == derived.kept_bytes
+
+
+def test_a_profile_tells_a_fused_adapter_from_one_of_twice_the_rank():
+    targets = ("gate_up_proj",), ("gate_proj", "up_proj")
+    single, double = (SPEC.with_lora(Lora(rank=4, targets=each)) for each in targets)
+    assert single.layers[0].mlp.lora.modules == double.layers[0].mlp.lora.modules
+    assert layer_key(single, single.layers[0]) != layer_key(double, double.layers[0])
