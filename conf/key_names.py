@@ -142,7 +142,8 @@ _ADVICE = {
         "optimizer_offload tensor_model_parallel_size pipeline_model_parallel_size "
         "vllm_tensor_parallel_size ppo_micro_batch_size ppo_micro_batch_size_per_gpu "
         "log_prob_micro_batch_size_per_gpu micro_batch_size_per_gpu use_dynamic_bsz "
-        "ppo_max_token_len_per_gpu per_device_eval_batch_size sequence_parallel host_optimizer"
+        "ppo_max_token_len_per_gpu per_device_eval_batch_size sequence_parallel host_optimizer "
+        "dp tp pp ep expert_parallel_size expert_model_parallel_size"
     ),
 }
 HINTS = {

@@ -21,7 +21,7 @@ from runtime.data.tokenizer import TEMPLATE
 from runtime.devices.device import host_empty
 from runtime.folder import Inputs
 from runtime.model.loading import CHUNK_BYTES, Source
-from runtime.model.peft_files import ADAPTER_CONFIG, ADAPTER_SUFFIX
+from runtime.model.peft_files import ADAPTER_CONFIG, ADAPTER_SUFFIX, RANDOM_BASE
 from runtime.model.pretrained import Pretrained, has_weights
 from runtime.model.random_weights import RandomWeights
 from search.plan.model.config import read_json
@@ -127,6 +127,8 @@ class Export:
         if self.spec.has_lora:
             _copy_companions(self.draft, draft := _draft_of(self._adapter))
             _write_json(draft / ADAPTER_CONFIG, adapter_config(self.spec, self.base_name))
+            if self.base_seed is not None:
+                _write_json(draft / RANDOM_BASE, {"seed": self.base_seed})
         for folder in self.folders:
             replaced = folder.with_name(f".draft-old-{folder.name}")
             if folder.exists():

@@ -11,6 +11,8 @@ from search.plan.shards import Shapes, Slice, shard
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # An adapter's export is named for its model, with this ending.
 ADAPTER_SUFFIX = "-adapter"
+# Beside an adapter whose base has random weights: their seed. PEFT's config has no place for it.
+RANDOM_BASE = "random_base.json"
 
 
 def trained_slices(spec: ModelSpec) -> list[Slice]:

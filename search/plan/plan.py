@@ -188,11 +188,13 @@ def _check_layout(name: str, layout: Layout, spec: ModelSpec, devices: int) -> N
         divisors = ", ".join(str(n) for n in range(1, layout.dp + 1) if layout.dp % n == 0)
         raise InputError(
             f"The plan gives {name} ep={layout.ep}, which does not divide its dp={layout.dp}. "
-            f"ep adds no devices: it splits the experts over dp replicas. Use one of {divisors}."
+            f"ep adds no devices: it splits the experts over dp replicas. Use dp: {layout.ep} or "
+            f"a multiple of it, or an ep among: {divisors}."
         )
     if layout.devices.stop > devices:
         raise InputError(
             f"The plan puts {name} on devices {layout.first_device} to {layout.devices.stop - 1}, "
             f"and the cluster has devices 0 to {devices - 1}. Keep first_device + dp × tp × pp at "
-            f"most {devices}, or raise cluster.nodes or cluster.devices_per_node."
+            f"most {devices}, or raise cluster.nodes or cluster.devices_per_node. Or set "
+            "plan=search, which plans for the devices that there are."
         )

@@ -25,8 +25,11 @@ PLANS = {
     "dp4 ep2 pp2": at(dp=4, ep=2, pp=2),
     "a rank with no expert": at(dp=2, tp=3, ep=2),
 }
+DENSE_NAMES = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 TARGETS = {
     "all": {},
+    # On Mixtral, PEFT adapts only attention for these.
+    "a dense model's names": {"target_modules": DENSE_NAMES},
     "gate_up alone": {"target_modules": [], "target_parameters": ["mlp.experts.gate_up_proj"]},
     "down, and one layer's q": {
         "target_modules": ["q_proj"],

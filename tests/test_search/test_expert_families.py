@@ -97,5 +97,5 @@ def test_other_mixtures_of_experts_are_refused_by_name(tmp_path, model_type, sha
     config = AutoConfig.for_model(model_type).to_dict()
     (tmp_path / "config.json").write_text(json.dumps(config))
     kind = "a mixture of experts" + " with shared experts" * shared
-    with pytest.raises(InputError, match=f"{model_type}. is {kind}, which is not .* Qwen3Moe"):
+    with pytest.raises(InputError, match=f"{model_type}. is {kind}, of a family .* Qwen3Moe"):
         read_spec(tmp_path)

@@ -62,7 +62,7 @@ def test_a_group_of_one_is_refused():
 @pytest.mark.parametrize(
     ("layout", "message"),
     [
-        (Layout(first_device=3, dp=2), "the cluster has devices 0 to 3"),
+        (Layout(first_device=3, dp=2), "the cluster has devices 0 to 3.* plan=search"),
         (Layout(pp=4), "Use pp from 1 to 3"),
         (Layout(tp=5), "Use tp from 1 to 4"),
     ],

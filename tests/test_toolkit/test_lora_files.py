@@ -19,8 +19,12 @@ from toolkit.export import main
 from toolkit.inputs.check import check_inputs
 from toolkit.inputs.defaults import with_defaults
 from toolkit.inputs.unused import unused_keys
+from toolkit.lifecycle import stages
+from toolkit.lifecycle.fork import describe_fork
 from toolkit.lifecycle.resume import check_restart
+from toolkit.lifecycle.stored_launch import resumed_config
 from toolkit.planning.disk import DiskUse
+from toolkit.run_folder.run import Run
 from toolkit.run_folder.state import RunState
 
 soak = pytest.mark.soak
@@ -134,6 +138,13 @@ def test_a_base_that_is_gone_or_changed_is_noticed_everywhere(ranks, keys, base,
         with pytest.raises(InputError, match=r"only the actor's adapter.*models.actor.path=DIR"):
             main([str(folder.path)])
         shutil.rmtree(own, ignore_errors=True)
+    for launch in (
+        lambda: resumed_config(str(folder.path), [], []),
+        lambda: write(tmp_path / "fork", fork | {"models.actor.path": None}),
+    ):
+        with pytest.raises(InputError, match=r"only the actor's adapter.*models.actor.path=DIR"):
+            launch()
+    stages.check(resumed_config(str(folder.path), [f"models.actor.path={base}"], []))
     assert main([str(folder.path), f"models.actor.path={base}", f"to={tmp_path}/moved"]) == 0
     config = json.loads((tmp_path / "moved/actor-adapter/adapter_config.json").read_text())
     assert config["base_model_name_or_path"] == str(base)
@@ -149,10 +160,48 @@ def test_a_base_that_is_gone_or_changed_is_noticed_everywhere(ranks, keys, base,
 )
 def test_a_resume_and_a_fork_refuse_other_lora_keys(run, keys, tmp_path, change):
     [name], keys = change, keys | change | {"train.steps": 3}
-    with pytest.raises(InputError, match=f"must keep:\n(.*\n)?  {name}: "):
+    with pytest.raises(InputError, match=f"(?s)must keep:.*  {name}: .*toolkit.export"):
         write(run.folder.path, keys)
     with pytest.raises(InputError, match=f"was trained with {name}="):
         write(tmp_path, keys | {"from_checkpoint": run.folder.checkpoints / "step-1"})
+
+
+def test_a_fork_says_that_it_has_its_sources_adapter(run, keys, tmp_path):
+    keys = {name: value for name, value in keys.items() if not name.startswith("models.")}
+    keys |= {"from_checkpoint": run.folder.checkpoints / "step-1", "models.actor.lora_rank": 0}
+    checked = stages.check(compose(overrides(keys | {"run_dir": tmp_path})))
+    told = "\n".join(describe_fork(checked, Run(tmp_path)))
+    assert "The actor goes on with its source's LoRA adapter, of rank 4" in told
+
+
+def test_a_fork_of_a_reward_model_heeds_the_actors_lora_keys(ranks, tmp_path):
+    keys = {"algorithm": "rm", "train.steps": 1, "train.batch_size": 2, "models.actor.lora_rank": 2}
+    start = trained(ranks, tmp_path / "run", keys).folder.checkpoints / "step-1"
+    keys |= {"from_checkpoint": start, "train.steps": 2}
+    write(tmp_path / "same", keys)
+    with pytest.raises(InputError, match=r"was trained with models.reward.lora_rank=2"):
+        write(tmp_path / "other", keys | {"models.actor.lora_rank": 4})
+
+
+def test_an_adapter_of_random_weights_needs_their_seed(ranks, base, tmp_path):
+    keys = {"algorithm": "sft", "data.path": "letters", "train.steps": 1, "train.batch_size": 2}
+    own = {"models.actor.random_weights": True, "seed": 7}
+    first = keys | own | {"models.actor.path": base, "models.actor.lora_rank": 2}
+    export = trained(ranks, tmp_path / "run", first).folder.export
+    keys["models.actor.path"] = export / "actor-adapter"
+    with pytest.raises(InputError, match=r"Set seed=7 models.actor.random_weights=true, or"):
+        write(tmp_path / "other", keys)
+    write(tmp_path / "same", keys | own)
+
+
+def test_an_adapter_on_another_base_names_its_own(adapter, base):
+    with pytest.raises(InputError, match=f"made for {base}, and its base here is tiny-moe"):
+        check({"models.actor.path": "tiny-moe", "models.actor.lora_path": adapter})
+
+
+def test_targets_need_no_brackets():
+    config = compose(["models.actor.lora_rank=2", "models.actor.lora_targets=v_proj,q_proj"])
+    assert with_defaults(config).models["actor"].lora_targets == ["q_proj", "v_proj"]
 
 
 def test_a_fork_cannot_trade_a_reference_adapter_for_its_base(ranks, keys, adapter, base, tmp_path):
@@ -257,7 +306,9 @@ def test_an_adapter_as_the_path_sets_the_keys_and_other_roles_get_its_base(adapt
     assert checked.inputs.models["critic"] == str(base) and not checked.specs["critic"].has_lora
     assert check({"algorithm": "rm", "models.actor.path": adapter}).specs["reward"].has_lora
     edit(adapter, base_model_name_or_path="/elsewhere/base")
-    with pytest.raises(InputError, match=r"(?s)adapter of /elsewhere/base.*as models.actor.path"):
+    with pytest.raises(
+        InputError, match=r"(?s)its base_model_name_or_path=/elsewhere.*as models.actor.path"
+    ):
         check({"models.actor.path": adapter})
     apart = check({"models.actor.path": base, "models.actor.lora_path": adapter})
     assert apart.specs["actor"] == checked.specs["actor"]
@@ -330,7 +381,7 @@ def test_an_adapter_must_be_what_its_config_and_the_keys_say(adapter):
     ("keys", "pattern"),
     [
         ({"actor.lora_targets": "[q_proj,v_porj]"}, r"targets: v_porj names no .* mean v_proj\?"),
-        ({"actor.lora_targets": "lm_head"}, r"lm_head names no layer.*has q_proj, k_proj"),
+        ({"actor.lora_targets": "lm_head"}, r"lm_head cannot have one.*has q_proj, k_proj"),
         ({"actor.lora_targets": "'(q'"}, r"\(q is no module's name, and no regex"),
         ({"actor.lora_targets": "[]"}, r"lora_targets=\[\] must be all-linear"),
         ({"ref.lora_rank": 2}, r"models.ref.lora_rank is set, and dpo does not train that model"),

@@ -1,5 +1,6 @@
 """Completes each model's LoRA keys, so that the config alone says what its adapter is."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,7 +8,8 @@ from conf.errors import InputError, warn
 from conf.schema import Config
 from conf.sections import Model
 from runtime.data.tokenizer import TEMPLATE
-from runtime.model.peft_files import ADAPTER_CONFIG
+from runtime.folder import Inputs
+from runtime.model.peft_files import ADAPTER_CONFIG, RANDOM_BASE
 from runtime.model.pretrained import has_weights
 from search.plan.graph import Graph
 from search.plan.model.config import read_json
@@ -63,9 +65,10 @@ def warn_of_adapters(config: Config, graph: Graph, models: dict[str, FoundModel]
                     f"not used. To use it, also name that folder as models.{role}.lora_path."
                 )
             continue
-        key, trains = f"models.{role}.lora_path", role in graph.trained
+        # By no key: the user may have named it as `path`.
+        name, trains = f"{role}'s adapter", role in graph.trained
         if trains and (dropout := PeftConfig.read(model.adapter).lora_dropout):
-            warn(f"{key} has lora_dropout={dropout}, and trains on without dropout.")
+            warn(f"The {name} has lora_dropout={dropout}, and trains on without dropout.")
         if trains and any(c.base_only and c.model == role for c in graph.calls.values()):
             warn(
                 "The reference is the base without the adapter. To stay near the adapter's "
@@ -74,8 +77,24 @@ def warn_of_adapters(config: Config, graph: Graph, models: dict[str, FoundModel]
         own, bases = _template(model.adapter), _template(model.folder)
         if role == graph.main_model and own and own != bases and not config.data.chat_template:
             warn(
-                f"The tokenizer and the chat template are the base's, and {key} has a template of "
-                f"its own. To use it, set data.chat_template={model.adapter / TEMPLATE}."
+                f"The tokenizer and the chat template are the base's, and the {name} has "
+                f"another template. To use it, set data.chat_template={model.adapter / TEMPLATE}."
+            )
+
+
+def check_random_bases(config: Config, inputs: Inputs) -> None:
+    """Refuses an adapter that was trained on other random weights than this run draws."""
+    ours = config.seed if inputs.weights_seed is None else inputs.weights_seed
+    for role, folder in inputs.adapters.items():
+        if not (path := Path(folder, RANDOM_BASE)).exists():
+            continue
+        seed = read_json(path).get("seed")
+        keys = [f"seed={seed}"] * (seed != ours)
+        keys += [f"models.{role}.random_weights=true"] * (role not in inputs.random_weights)
+        if keys:
+            raise InputError(
+                f"{folder} was trained on the random weights of seed {seed}, and this run would "
+                f"give it another base. Set {' '.join(keys)}, or name the merged export instead."
             )
 
 
@@ -96,6 +115,8 @@ def _with_plain_targets(role: str, model: Model) -> Model:
     if (given := model.lora_targets) is None:
         return model
     targets = given if isinstance(given, list) else [given]
+    if isinstance(given, str) and re.fullmatch(r"[\w.]+(, *[\w.]+)+", given):
+        targets = re.split(", *", given)  # A list without its brackets.
     if not targets or not all(isinstance(each, str) and each for each in targets):
         raise InputError(
             f"models.{role}.lora_targets={given} must be {ALL_LINEAR}, a regex, or a list of "
@@ -126,19 +147,18 @@ def _with_peft_keys(role: str, model: Model, named_by: str) -> Model:
     advice = f"Name the base as {prefix}.path, and the adapter as {prefix}.lora_path."
     if not (path := model.path or peft.base):
         raise InputError(f"{given} is an adapter that does not name its base. {advice}")
+    key = f"{prefix}.path" if model.path else "base_model_name_or_path"
     try:
-        folder = (
-            SHAPES / path if is_shape_name(path) else locate(f"{prefix}.path", path, Need.CONFIG)
-        )
+        folder = SHAPES / path if is_shape_name(path) else locate(key, path, Need.CONFIG)
     except InputError as error:
         if model.path:
             raise
-        raise InputError(f"{given} is an adapter of {path}, but {error}\n{advice}") from None
+        raise InputError(f"{given} is an adapter, and its {error}\n{advice}") from None
     base = read_spec(folder)
     try:
         theirs = peft.lora(base)
     except ValueError as error:
-        raise InputError(f"{given}: {error}") from None
+        raise InputError(f"{given}: {error}{peft.other_base(path)}") from None
     found = replace(
         model,
         path=path,

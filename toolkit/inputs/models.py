@@ -22,6 +22,7 @@ from search.plan.model.reading import read_spec
 from search.plan.model.spec import ModelSpec
 from search.plan.shards import shard
 from toolkit.inputs.hub import Need, fetch, is_hub_name
+from toolkit.inputs.peft_config import PeftConfig
 
 SHAPES = Path(conf.__file__).parent / "shapes"
 TINY = "tiny"
@@ -81,7 +82,8 @@ def _check_routing(config: Config, graph: Graph, specs: dict[str, ModelSpec]) ->
     trained = [specs[model] for model in graph.trained]
     if config.train.router_aux_loss_coef and trained and not any(each.experts for each in trained):
         raise InputError(
-            f"train.router_aux_loss_coef needs a mixture of experts, and {graph.name} trains none. "
+            "train.router_aux_loss_coef needs a mixture of experts, and the "
+            f"{' and the '.join(graph.trained)} {'is' if len(trained) == 1 else 'are'} dense. "
             "Set it to 0."
         )
 
@@ -182,7 +184,7 @@ def check_models(
     models = {name: find_model(config, name, Need.WEIGHTS) for name in specs}
     own_head = cache(has_own_head)  # The reference is often the actor's folder.
     for name, model in models.items():
-        has_head = _check_adapter(name, model)
+        has_head = _check_adapter(name, model, config.models[name].path or TINY)
         if model.random_weights:
             continue
         if model.spec.tied and own_head(model.key, model.folder, model.spec):
@@ -204,7 +206,7 @@ def check_models(
     return models
 
 
-def _check_adapter(name: str, model: FoundModel) -> bool:
+def _check_adapter(name: str, model: FoundModel, base: str) -> bool:
     """Returns whether the model starts from an adapter that has a score head."""
     if not model.adapter:
         return False
@@ -212,7 +214,8 @@ def _check_adapter(name: str, model: FoundModel) -> bool:
         file = AdapterFile(model.adapter)
         file.check(model.spec)
     except InputError as error:
-        raise InputError(f"models.{name}.lora_path: {error}") from None
+        other = PeftConfig.read(model.adapter).other_base(base)
+        raise InputError(f"The {name}'s adapter: {error}{other}") from None
     return file.has_head(model.spec)
 
 

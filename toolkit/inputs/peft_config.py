@@ -11,7 +11,7 @@ from conf.convert import convert
 from conf.errors import InputError
 from runtime.model.peft_files import ADAPTER_CONFIG
 from search.plan.model.config import read_json
-from search.plan.model.experts import GATE_UP, Experts
+from search.plan.model.experts import DOWN, GATE_UP, Experts
 from search.plan.model.lora import Lora, matches, shortest_targets
 from search.plan.model.spec import ModelSpec, in_layer
 
@@ -75,13 +75,19 @@ class PeftConfig:
         pinned = name and self.revision and not Path(name).exists()
         return f"{name}@{self.revision}" if pinned else name
 
+    def other_base(self, path: str) -> str:
+        """A sentence for an adapter that does not fit, if it names another base than `path`."""
+        if not self.base or Path(self.base).resolve() == Path(path).resolve():
+            return ""
+        return f"\nThe adapter was made for {self.base}, and its base here is {path}."
+
     def lora(self, base: ModelSpec) -> Lora:
         """The same adapter in this project's terms. Targets that name nothing raise ValueError."""
         given = _as_list(self.target_modules)
         layers = _as_list(self.layers_to_transform)
         chosen = {
             module
-            for module in base.modules
+            for module in set(base.modules) - _only_parameters(base)
             if any(matches(each, module) for each in given)
             and not any(matches(each, module) for each in _as_list(self.exclude_modules))
             and (not layers or int(re.findall(r"\d+", module)[0]) in layers)
@@ -128,6 +134,15 @@ class PeftConfig:
                     f"which is not supported. {_MERGE}"
                 )
         return found
+
+
+def _only_parameters(base: ModelSpec) -> set[str]:
+    """The fused weights that `target_modules` misses: it knows experts by their unfused names."""
+    return {
+        in_layer(n, module)
+        for n, experts in base.routed.items()
+        for module in {GATE_UP, DOWN}.difference(experts.unfused_targets)
+    }
 
 
 def _by_pattern(patterns: Mapping[str, float] | None, module: str, default: float) -> float:

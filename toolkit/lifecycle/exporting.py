@@ -20,7 +20,7 @@ from runtime.model.peft_files import ADAPTER_SUFFIX
 from search.plan.graph_config import build_graph
 from toolkit.inputs.hub import Need, is_hub_name
 from toolkit.inputs.models import SHAPES, is_shape_name, locate
-from toolkit.lifecycle.sources import is_model
+from toolkit.lifecycle.sources import is_model, lost_base
 from toolkit.run_folder.best import best_step
 from toolkit.run_folder.checkpoints import kept_steps, link_files, open_checkpoint
 from toolkit.run_folder.run import Run
@@ -151,10 +151,7 @@ def _origin(run: Run, manifest: Manifest, config: Config, model: str, moved: str
     if moved:
         raise InputError(f"{key}={moved} is another model than the run began with.")
     if config.models[model].lora_rank:
-        raise InputError(
-            f"The checkpoint has only the {model}'s adapter. Its base, {folder}, is gone or has "
-            f"changed. Put it back, or say where it is now with {key}=DIR."
-        )
+        raise lost_base(model, folder, key)
     if (run.export / model / "config.json").exists():
         return str(run.export / model)
     raise InputError(

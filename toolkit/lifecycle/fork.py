@@ -81,6 +81,12 @@ def describe_fork(checked: Checked, run: Run) -> list[str]:
         if model in graph.trained.keys() - manifest.updates.keys()
         or (model == "ref" and "models.ref.path" not in manifest.sources)
     ]
+    notes += [
+        f"The {model} goes on with its source's LoRA adapter, of rank {lora.rank}. To train all "
+        "its weights, start from the merged export instead."
+        for model, lora in checked.inputs.lora.items()
+        if model in graph.trained.keys() & manifest.updates.keys()
+    ]
     if manifest.begun and not _has_same_rows(checked, origin):
         notes.append("The answers that were begun for later steps are dropped and sampled anew.")
     elif dropped := manifest.dropped_answers(config):

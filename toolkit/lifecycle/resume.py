@@ -1,6 +1,8 @@
 """What may have changed when a run goes on: at a launch, and at each start of its ranks."""
 
+import os
 import re
+import shlex
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import date
@@ -15,17 +17,20 @@ from runtime.data.cache import is_whole
 from runtime.folder import Inputs
 from runtime.stored import with_retries
 from search.plan.graph import Graph
+from search.plan.graph_config import build_graph
 from search.plan.plan import NAMED_PLANS, Plan, check_plan, fit_plan, load_user_plan
 from toolkit.inputs.check import Checked
 from toolkit.lifecycle import sources
 from toolkit.lifecycle.evaluation_change import describe_evaluation_change
 from toolkit.lifecycle.sources import Sources
+from toolkit.run_folder.origin import find_origin
 from toolkit.run_folder.run import Run
 from toolkit.run_folder.state import RunState
 from toolkit.terminal.text import listed, spell_value
 
 # A call's function may move to another file, as the module may.
 _MOVED_FUNCTION = re.compile(r"algorithm\.calls\.[^.]+\.fn: (.*\.py:)?(\w+) -> (.*\.py:)?\2")
+_LORA_CHANGE = re.compile(r"models\.(\w+)\.lora_(rank|alpha|targets): ")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +67,19 @@ def with_kept_settings(config: Config, run: Run) -> Config:
         reward=replace(config.reward, on_none=config.reward.on_none or on_none),
         data=replace(config.data, template_date=config.data.template_date or day),
     )
+
+
+def check_bases_remain(config: Config, run: Run) -> None:
+    """Refuses to go on from a checkpoint of adapters whose base is no longer where it was."""
+    state, origin = RunState(run), find_origin(config, run)
+    if not (before := origin.config if origin else state.config if state.saved_step else None):
+        return
+    for model in build_graph(config).trained.keys() & before.models.keys():
+        owner = model if config.models[model].path else "actor"
+        path = config.models[owner].path or ""
+        gone = os.path.isabs(path) and not os.path.exists(path)
+        if gone and before.models[model].lora_rank and path == before.models[owner].path:
+            raise sources.lost_base(model, path, f"models.{owner}.path")
 
 
 def kept_ties(run: Run) -> set[str]:
@@ -262,12 +280,18 @@ def _check_same_run(state: RunState, checked: Checked, changes: dict[str, str]) 
             if inputs.hub_data.get(entry, pinned) != pinned
         ]
     if refused:
+        new_run = "With from_checkpoint, a new run goes on from it with other keys."
+        if lora := next(filter(None, map(_LORA_CHANGE.match, refused)), None):
+            new_run = (
+                f"For other LoRA keys, run `python -m toolkit.export {shlex.quote(str(run.path))}`"
+                f", and name the merged model as the new run's models.{lora[1]}.path."
+            )
         raise InputError(
             f"{run.path} has trained to step {state.saved_step}, and this launch differs in "
             "what a run must keep:\n"
             + "".join(f"  {text}\n" for text in refused)
             + "Launch it with the keys and files that it had, as --resume does, or choose another "
-            "run_dir. With from_checkpoint, a new run goes on from it with other keys."
+            f"run_dir. {new_run}"
         )
     return notes + sources.edited(_stored_sources(state)[0], now)
 

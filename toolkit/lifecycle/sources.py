@@ -11,6 +11,7 @@ from functools import cache
 from pathlib import Path
 
 from conf.algorithm_files import function_files
+from conf.errors import InputError
 from conf.schema import Config
 from runtime.data.rows import Rows
 from runtime.folder import Inputs
@@ -76,6 +77,13 @@ def is_model(known: Sources, name: str, folder: Path, *, with_weights: bool) -> 
     keys = (f"models.{name}.path", f"models.{name}.tensors")
     found = zip(keys, _model_fingerprints(folder, with_weights), strict=True)
     return all(known.get(key, fingerprint) == fingerprint for key, fingerprint in found)
+
+
+def lost_base(model: str, folder: Path | str, key: str) -> InputError:
+    return InputError(
+        f"The checkpoint has only the {model}'s adapter. Its base, {folder}, is gone or has "
+        f"changed. Put it back, or say where it is now with {key}=DIR."
+    )
 
 
 def edited(before: Sources, now: Sources) -> list[str]:

@@ -9,10 +9,11 @@ from conf.schema import Config
 from runtime.folder import SaveRecord
 from search.costs.profile import Profile
 from search.plan.plan import Plan
+from toolkit.inputs.adapters import check_random_bases
 from toolkit.inputs.check import Checked, check_inputs, data_lengths
 from toolkit.lifecycle.evaluation_change import note_evaluation_change
 from toolkit.lifecycle.fork import check_fork, take_start
-from toolkit.lifecycle.resume import kept_ties, with_kept_settings
+from toolkit.lifecycle.resume import check_bases_remain, kept_ties, with_kept_settings
 from toolkit.lifecycle.sources import sources_of
 from toolkit.planning import selection
 from toolkit.planning.chosen_plan import ChosenPlan
@@ -32,7 +33,9 @@ def check(config: Config) -> Checked:
         check_wandb_is_installed()
     with working("Checking the models and the data"):
         config = with_inherited(replace(config, run_dir=str(run.path)), run)
+        check_bases_remain(config, run)
         checked = check_fork(check_inputs(with_kept_settings(config, run), kept_ties(run)), run)
+        check_random_bases(checked.config, checked.inputs)
         selection.check_plan_input(checked.config, checked.graph, checked.specs, launching=True)
     return checked
 

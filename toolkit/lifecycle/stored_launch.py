@@ -16,6 +16,7 @@ from conf.schema import Config
 from conf.stored_config import compose_on
 from search.plan.plan import NAMED_PLANS
 from toolkit.inputs.defaults import with_defaults
+from toolkit.lifecycle.resume import check_bases_remain
 from toolkit.run_folder.run import Run, existing_run
 from toolkit.run_folder.state import RunState
 
@@ -48,7 +49,9 @@ def resumed_config(run_dir: str, overrides: Sequence[str], config_dirs: Sequence
     old_place = stored.run_dir or str(run.path)
     values = _stored_values(stored, run, old_place)
     others = [each for each in overrides if each.lstrip("+") != f"algorithm={name}"]
-    config = with_defaults(compose_on(values, others, config_dirs))
+    config = compose_on(values, others, config_dirs)
+    check_bases_remain(config, run)
+    config = with_defaults(config)
     fork = config.from_checkpoint and os.path.abspath(os.path.expanduser(config.from_checkpoint))
     folder = str(Run(config.run_dir or run.path).path)
     return replace(config, run_dir=folder, from_checkpoint=fork)

@@ -73,12 +73,14 @@ def with_inherited(config: Config, run: Run | None = None) -> Config:
             return config
     else:
         return config
-    models = dict(config.models)
-    for role in {"actor"} | {"ref", *build_graph(source).updated} & {*build_graph(config).roles}:
+    models, graph = dict(config.models), build_graph(config)
+    for role in {"actor"} | {"ref", *build_graph(source).updated} & {*graph.roles}:
         own, theirs = models[role], source.models.get(role, Model())
         follows_actor = role != "actor" and theirs.path == source.models["actor"].path
         if not own.path and not follows_actor:
             models[role] = replace(own, path=theirs.path, random_weights=theirs.random_weights)
+        if not own.path and role == graph.main_model:  # It takes the actor's keys.
+            models[role] = models[role].with_lora_of(config.models["actor"])
         if not own.path:
             models[role] = models[role].with_lora_of(theirs)
     day = config.data.template_date or source.data.template_date

@@ -10,6 +10,7 @@ from search.plan.model.param import Param, Stored
 
 ALL_LINEAR = "all-linear"
 DEFAULT_ALPHA = 32.0
+_ENDS = " The embedding and lm_head cannot have one, so leave them out."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,9 +27,10 @@ class Lora:
         for target in self.targets:
             if not (found := {module for module in modules if matches(target, module)}):
                 names = dict.fromkeys(module.rpartition(".")[2] for module in modules)
+                last = target.rpartition(".")[2]
+                hint = _ENDS if last in ("embed_tokens", "lm_head") else suggestion(last, names)
                 raise ValueError(
-                    f"{target} names no layer that can have an adapter."
-                    f"{suggestion(target.rpartition('.')[2], names)} "
+                    f"{target} names no layer that can have an adapter.{hint} "
                     f"This model has {', '.join(names)}; {ALL_LINEAR} is all of them."
                 )
             chosen |= found

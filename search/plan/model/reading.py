@@ -51,7 +51,7 @@ def _family(config: dict[str, Any]) -> ModuleType:
         raise ValueError(f"{architecture} (model_type {model_type}) is not supported, only {only}.")
     keys = _expert_keys(config)
     shared = " with shared experts" * any("shared" in key for key in keys)
-    kind = f"a mixture of experts{shared}, which is " * bool(keys)
+    kind = f"a mixture of experts{shared}, of a family that is " * bool(keys)
     *names, last = (family.NAME for family in FAMILIES.values())
     raise ValueError(
         f"{architecture or 'the model'} (model_type {model_type}) is {kind}not supported. "
