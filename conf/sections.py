@@ -226,7 +226,7 @@ class Checkpoint:
     every_steps: int = key(0, Tag.SHARED, min=0)
     """Steps between checkpoints; 0 leaves it to the clock."""
     every_minutes: float = key(30.0, Tag.SHARED, min=0)
-    """The longest time between checkpoints; 0 is off."""
+    """The time between checkpoints, unless a write takes longer; 0 is off."""
     keep: int = key(2, Tag.SHARED, min=1)
     """Checkpoints to keep."""
     keep_best: str | None = key(None, Tag.FREE)
