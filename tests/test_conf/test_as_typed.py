@@ -153,6 +153,7 @@ def test_numbers_and_switches_in_a_file_keep_their_meaning(folder):
     assert repr(compose([], [own], "mine")) == repr(compose(typed))
 
 
+@pytest.mark.soak
 @settings(max_examples=3)
 @given(st.lists(st.from_regex(r"[0-9][0-9_.:exobE+-]{0,6}[0-9]", fullmatch=True), min_size=30))
 def test_any_word_that_looks_like_a_number_stays_a_word(tmp_path_factory, words):

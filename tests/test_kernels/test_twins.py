@@ -65,7 +65,13 @@ def test_the_norms_backward_pass_loops_where_rows_outnumber_its_programs(monkeyp
 
 
 @pytest.mark.parametrize(
-    "contexts", [(1, 15, 16, 17, 255), (256, 257, 1100, 3), (9000, *[2] * 200)], ids=len
+    "contexts",
+    [
+        (1, 15, 16, 17, 255),
+        (256, 257, 1100, 3),
+        pytest.param((9000, *[2] * 200), marks=pytest.mark.soak),
+    ],
+    ids=len,
 )
 def test_paged_attention_is_the_same_however_contexts_are_split(contexts):
     narrow = odd(heads=3, kv_heads=3 if len(contexts) > 100 else 1, head_dim=4)

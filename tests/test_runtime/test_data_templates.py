@@ -365,6 +365,7 @@ def test_text_outside_the_vocabulary_is_reported(tmp_path, capsys):
     assert "1 of 3 rows have text that the tokenizer knows only as <unk>" in capsys.readouterr().err
 
 
+@pytest.mark.soak
 def test_a_launch_imports_transformers_only_to_render_chats_that_are_not_cached(tmp_path):
     space = Workspace(tmp_path)
     space.rows([chat("Q", "A")], "sft")

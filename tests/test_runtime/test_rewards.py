@@ -493,6 +493,7 @@ def test_the_letters_reward_rises_towards_the_right_answer():
     assert scores == sorted(set(scores)) and (scores[0], scores[-1]) == (0, 1)
 
 
+@pytest.mark.soak
 def test_a_classifier_gives_the_probability_that_transformers_gives(space):
     import transformers
 

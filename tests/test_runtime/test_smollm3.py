@@ -109,6 +109,7 @@ def test_a_silent_config_means_what_it_does_in_transformers(given):
     assert ours == [(bool(each.use_rope), each.sliding_window) for each in theirs]
 
 
+@pytest.mark.soak
 def test_the_planner_places_it_and_prices_each_layers_window(tmp_path, capsys):
     def planned(config, *keys):
         (tmp_path / "config.json").write_text(json.dumps(SIZES | config))

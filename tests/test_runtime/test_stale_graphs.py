@@ -65,6 +65,7 @@ def results(run):
     ]
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("name", GRAPHS)
 def test_a_stopped_run_on_separate_devices_equals_an_unbroken_one(ranks, tmp_path, name):
     data, calls, plan = GRAPHS[name]

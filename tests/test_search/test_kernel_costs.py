@@ -62,6 +62,7 @@ def test_mapping_the_cache_is_priced():
     assert predict(problem).seconds["actor_gen"] > predict(free).seconds["actor_gen"] + 0.01
 
 
+@pytest.mark.soak
 def test_a_profile_of_other_kernels_is_named_in_the_plans_notes():
     fast, config = on_h100(), on_h100("runtime.kernels=torch").config
     plan = Planner(fast).baselines["heuristic"].candidate.plan(fast.graph)

@@ -153,6 +153,7 @@ def test_no_stale_plan_beats_the_bounds(keys):
         assert max(planner.lower_bound, bound(candidate), least) <= seconds
 
 
+@pytest.mark.soak
 @settings(max_examples=12)
 @given(
     st.sampled_from(["grpo", "ppo", "remax"]),

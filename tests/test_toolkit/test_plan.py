@@ -114,6 +114,7 @@ def test_the_advised_length_is_near_the_longest_that_fits(plan):
         plan(*job, f"workload.response_tokens={advised + 3000}")
 
 
+@pytest.mark.soak
 def test_running_out_of_time_is_not_told_as_running_out_of_memory(plan):
     hurried = ("cluster.nodes=2", "search.seconds=1e-9")
     assert plan(*hurried, "plan=split", "json=true")["step_seconds"] > 0
