@@ -126,6 +126,7 @@ def test_large_messages_are_relayed_over_mpi(ranks):
     assert ranks.run(6, exchange, 300_000) == [{n: (300_000, {n}) for n in range(6)}] * 6
 
 
+@pytest.mark.soak
 def test_a_run_whose_orders_and_samples_are_relayed_agrees_with_one_rank(ranks, tmp_path):
     keys = {
         "algorithm": "grpo",

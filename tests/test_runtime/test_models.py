@@ -256,6 +256,7 @@ def padded(folder, size):
     return folder
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize(
     "kernels", [{}, pytest.param({"runtime.kernels": "triton"}, marks=pytest.mark.soak)]
 )

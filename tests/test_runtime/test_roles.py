@@ -62,6 +62,7 @@ def test_a_student_learns_from_a_teacher_whatever_their_names_and_places(ranks, 
     assert [each.name for each in own.folder.export.iterdir()] == ["student"]
 
 
+@pytest.mark.soak
 def test_the_planner_places_a_teacher_as_it_does_a_reference(tmp_path):
     plans = []
     for names in (OWN, USUAL):

@@ -84,6 +84,7 @@ def test_a_string_may_span_rounds_and_the_bytes_of_a_character(tmp_path, kind):
             assert next(filter(None, rounds)) == end
 
 
+@pytest.mark.soak
 def test_a_run_stops_alike_under_any_plan_and_not_under_min_new_tokens(ranks, tmp_path):
     keys = {"algorithm": "grpo", "train.steps": 1, "train.batch_size": 8, "train.lr": 0}
     keys |= {"generation.max_new_tokens": 40, "generation.min_new_tokens": 6}

@@ -158,6 +158,7 @@ def test_a_few_long_samples_give_the_same_gradient_in_less_memory(ranks, tmp_pat
     assert predicted.max() <= 1.3 * max(measured)
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("spread", [1.5, pytest.param(0, marks=pytest.mark.soak)])
 def test_generated_answers_of_any_lengths_fit_the_priced_memory(ranks, tmp_path, spread):
     rows = [{"prompt": "ab" * (n + 4)} for n in range(4)]

@@ -1,4 +1,4 @@
-"""The doctor on the test cluster. It has a file of its own, to run beside tests that only wait."""
+"""The doctor on the test cluster."""
 
 import json
 
@@ -8,7 +8,7 @@ from tests.support.cluster import running_cluster
 from tests.support.launches import QUICK, launch, toolkit
 
 
-@pytest.mark.slurm
+@pytest.mark.soak
 def test_the_doctor_proves_the_site_and_writes_a_site_file_that_launches_use(own_cache, tmp_path):
     keys = ("cluster.device=cpu", "cluster.devices_per_node=1", "cluster.poll_seconds=1")
     with running_cluster(INTERFACES=32):

@@ -62,6 +62,7 @@ def test_an_estimate_is_the_saved_plans_also_inside_a_hydra_application(tmp_path
         found.hours = 0
 
 
+@pytest.mark.soak
 def test_a_failed_run_is_returned_and_a_later_call_from_a_thread_finishes_it(tmp_path, capsys):
     keys = (*stand_in(tmp_path, "error,finish"), f"run_dir={tmp_path}/run", "train.steps=3")
     failed = toolkit.run(*keys)

@@ -127,6 +127,7 @@ def test_pruning_spares_a_users_own_checkpoint_named_start(source, tmp_path):
     assert (tmp_path / "start/manifest.json").exists()
 
 
+@pytest.mark.soak
 def test_a_campaigns_forks_have_their_sources_models(keys, source, tmp_path):
     trial = Trial(tmp_path).write({"train.steps": [2, 3]})
     own = {"algorithm": "ppo", "models.actor.path": None, "train.steps": None}

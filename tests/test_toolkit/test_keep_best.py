@@ -101,6 +101,7 @@ def test_a_metric_without_a_value_is_reported(ranks, tmp_path):
         export.main([str(run.folder.path), "step=best"])
 
 
+@pytest.mark.soak
 def test_scores_of_another_evaluation_are_not_compared(ranks, tmp_path):
     keys = keys_for(tmp_path, "0, 9, 1, 2, 3") | {"run_dir": tmp_path / "run"}
     run = Run(trained(ranks, tmp_path / "run", keys | {"train.steps": 2}).folder.path)

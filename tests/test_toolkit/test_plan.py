@@ -105,6 +105,7 @@ def test_when_sequences_are_too_long_a_length_that_fits_is_named(plan):
     assert plan(*job, re.search(r"workload.response_tokens=\d+", str(refusal.value))[0])
 
 
+@pytest.mark.soak
 def test_the_advised_length_is_near_the_longest_that_fits(plan):
     job = ("algorithm=sft", "cluster.device_memory_gb=14")
     with pytest.raises(InputError) as refusal:
