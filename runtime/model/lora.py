@@ -66,7 +66,10 @@ def add_weight_gradient(matmul: Matmul, weight: Tensor, x: Tensor, grad: Tensor)
     """`weight.grad += grad.T @ x`, in fp32, whichever way round the weight is held."""
     total = weight.grad
     assert total is not None
-    if total.is_contiguous():
+    if 1 in total.shape:
+        # As A is at rank 1. On CUDA, torch 2.11's addmm fails to add into a single row.
+        total += matmul.product(grad.t(), x)
+    elif total.is_contiguous():
         matmul.accumulate(total, grad.t(), x)
     else:
         matmul.accumulate(total.t(), x.t(), grad)
