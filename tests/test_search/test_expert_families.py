@@ -4,9 +4,13 @@ import json
 
 import pytest
 
+from conf.compose import compose
 from conf.errors import InputError
+from search.plan.graph_config import build_graph
 from search.plan.model.experts import Experts
 from search.plan.model.reading import parse_spec, read_spec
+from search.plan.placement import Layout, Placement
+from search.plan.plan import Plan, check_plan
 from search.plan.shards import shard
 from tests.support.shared import ROOT, shared_data
 
@@ -99,3 +103,14 @@ def test_other_mixtures_of_experts_are_refused_by_name(tmp_path, model_type, sha
     kind = "a mixture of experts" + " with shared experts" * shared
     with pytest.raises(InputError, match=f"{model_type}. is {kind}, of a family .* Qwen3Moe"):
         read_spec(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dp", "cause"),
+    [("tiny-moe", 3, "ep=2, which does not divide its dp=3"), ("tiny", 2, "has no experts")],
+)
+def test_an_ep_that_cannot_run_is_refused_by_name(shape, dp, cause):
+    graph = build_graph(compose(["algorithm=sft"]))
+    plan = Plan(calls={"actor_train": Placement(layout=Layout(dp=dp, ep=2))})
+    with pytest.raises(InputError, match=cause):
+        check_plan(plan, graph, {"actor": read_spec(SHAPES / shape)}, devices=4)
