@@ -129,9 +129,8 @@ if __name__ == "__main__":
             chosen = [word for word in words if word in WORKLOADS]
             keys = [word for word in words if word not in WORKLOADS]
             make = {"time": time_runs, "memory": memory_runs, "kinds": kinds_round}[part]
-            make(
-                Path(name).absolute(), chosen or list(KINDS if part == "kinds" else WORKLOADS), keys
-            )
+            usual = [each for each in WORKLOADS if (each in KINDS) == (part == "kinds")]
+            make(Path(name).absolute(), chosen or usual, keys)
         case ["report", *names] if names:
             report([Path(name) for name in names])
         case _:
