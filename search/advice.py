@@ -80,7 +80,7 @@ def is_hopeless(problem: Problem) -> bool:
     trained = [trained_parameters(spec) for spec in specs]
     on_devices = size * sum(map(parameters, specs)) + 4 * max(trained, default=0)
     spare = problem.devices * problem.memory_bytes - on_devices
-    state = (8 if size == 4 else 12) * sum(trained)
+    state = problem.profile.state_bytes * sum(trained)
     on_hosts = problem.devices * problem.profile.overheads.process_gb * GB
     snapshot = 12 * sum(trained) * takes_snapshots(problem.config)
     on_hosts += max(snapshot, state - spare) if cuda else on_devices + max(snapshot, state)

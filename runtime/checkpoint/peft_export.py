@@ -12,7 +12,6 @@ from runtime.checkpoint.tensor_file import write_tensors
 from runtime.model.loading import Source
 from runtime.model.peft_files import ADAPTER_WEIGHTS, is_lora_b, peft_forms, trained_slices
 from search.plan.model.ends import SCORE_HEAD
-from search.plan.model.experts import Experts
 from search.plan.model.lora import shortest_targets
 from search.plan.model.spec import ModelSpec, in_layer
 from search.plan.shards import Slice
@@ -53,8 +52,8 @@ def adapter_config(spec: ModelSpec, base: str) -> dict[str, Any]:
 def _targets(spec: ModelSpec) -> dict[str, Any]:
     """Routers and experts are no linear modules in transformers, so PEFT takes their parameters."""
     parameters, doubled = {}, []
-    for n, (_, mlp) in enumerate(spec.layers):
-        if isinstance(mlp, Experts) and mlp.lora:
+    for n, mlp in spec.routed.items():
+        if mlp.lora:
             for module in mlp.lora.modules:
                 parameters[in_layer(n, module)] = in_layer(n, mlp.projections[module].name)
             doubled += [re.escape(in_layer(n, module)) for module in mlp.lora.doubled]

@@ -148,6 +148,11 @@ class Profile:
         return ELEMENT_BYTES[self.dtype]
 
     @property
+    def state_bytes(self) -> int:
+        """AdamW's for each weight: two fp32 moments, and a master unless the weight is fp32."""
+        return 8 if self.element_bytes == 4 else 12
+
+    @property
     def widened_bytes(self) -> int:
         """For each element of a matmul's operand: the fp32 copy that its twin makes in bf16."""
         return 4 if self.element_bytes < 4 and not self.is_fused("matmul") else 0

@@ -47,25 +47,27 @@ class HostMemory:
     def parts(self, candidate: Candidate, used: np.ndarray) -> dict[str, np.ndarray]:
         """By what it holds. `used` is the devices' memory, [actions, devices]."""
         parts = self._with_snapshot(candidate, used)
-        if self.saves_in_place(candidate, used):
+        if self._lacks_room(candidate, parts):
             # In fp32 the weights have no masters, and are a third of what is saved.
-            share = 1 if self._problem.profile.element_bytes < 4 else 2 / 3
+            share = self._problem.profile.state_bytes / 12
             spared = sum(self._saved_model(*each) for each in self._hosted(candidate))
             parts[_SNAPSHOT] = parts[_SNAPSHOT] - share * spared
         return parts
 
     def saves_in_place(self, candidate: Candidate, used: np.ndarray) -> bool:
         """Whether a host lacks the room to hold a host optimizer's state twice, for a snapshot."""
-        if not (candidate.host_optimizer and self._snapshots):
-            return False
-        needed = np.sum(list(self._with_snapshot(candidate, used).values()), axis=0)
-        return bool(needed.max() > self._problem.host_limit.gb * GB)
+        return self._lacks_room(candidate, self._with_snapshot(candidate, used))
 
     def saved(self, layouts: Sequence[Layout]) -> np.ndarray:
         """A node's share of a checkpoint: fp32 weights and moments, and begun answers."""
         models = (self._saved_model(m, layouts[self._home[m]]) for m in self._graph.updated)
         answers = (self._answers(call, layouts[call])[0] for call in self._generating)
         return sum((*models, *answers), 0 * self._samples)
+
+    def _lacks_room(self, candidate: Candidate, parts: dict[str, np.ndarray]) -> bool:
+        if not (candidate.host_optimizer and self._snapshots):
+            return False
+        return bool(np.sum(list(parts.values()), axis=0).max() > self._problem.host_limit.gb * GB)
 
     def _with_snapshot(self, candidate: Candidate, used: np.ndarray) -> dict[str, np.ndarray]:
         layouts = candidate.layouts

@@ -86,9 +86,9 @@ class ResidentMemory:
 
     def _state_bytes(self, model: str, own: ShardElements) -> np.ndarray:
         """AdamW's moments, and fp32 masters or a moving average."""
-        exact = 4 if self._problem.profile.element_bytes < 4 else 0
         if model in self._problem.graph.trained:
-            return own.owned * (8 + exact)
+            return own.owned * self._problem.profile.state_bytes
+        exact = 4 if self._problem.profile.element_bytes < 4 else 0
         return own.total * exact * (model in self._problem.graph.updated)
 
     def _copy(self, model: str, home: Layout, copy: Layout) -> np.ndarray:

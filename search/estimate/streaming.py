@@ -10,7 +10,7 @@ def streaming_seconds(stages: StageCosts) -> float:
     """In each update, the fullest rank's state goes to the device and back, a chunk at a time."""
     problem, rates, train = stages.problem, stages.profile.rates, stages.problem.config.train
     owned = float(shard_elements(stages.spec, stages.layout).owned.max())
-    size = owned * (8 if stages.element_bytes == 4 else 12)
+    size = owned * stages.profile.state_bytes
     # Each layer's bucket ends in a short chunk.
     chunks = owned / staged_weights(owned, problem.sizes) + stages.layers[0]
     launching = chunks * const.STAGING_KERNELS * rates.kernel_seconds

@@ -11,7 +11,7 @@ from conf.convert import convert
 from conf.errors import InputError
 from runtime.model.peft_files import ADAPTER_CONFIG
 from search.plan.model.config import read_json
-from search.plan.model.experts import DOWN, GATE_UP, Experts
+from search.plan.model.experts import DOWN, GATE_UP
 from search.plan.model.lora import Lora, matches, shortest_targets
 from search.plan.model.spec import ModelSpec, in_layer
 
@@ -118,8 +118,7 @@ class PeftConfig:
         """
         halves = {
             in_layer(n, GATE_UP): {in_layer(n, each) for each in mlp.unfused_targets[:2]}
-            for n, (_, mlp) in enumerate(base.layers)
-            if isinstance(mlp, Experts)
+            for n, mlp in base.routed.items()
         }
         found: set[str] = set()
         for module in sorted(chosen):
