@@ -40,6 +40,7 @@ class Tag(Flag):
     REWARD_FN = auto()  # reward.fn.
     DATA_FILE = auto()  # Data that is not synthetic.
     SAMPLING = auto()  # An algorithm that generates.
+    TOOLS = auto()  # generation.tools or generation.environment.
 
 
 def key(default: Any, tags: Tag, entries: dict[str, Tag] | None = None, **bounds: Any) -> Any:

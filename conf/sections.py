@@ -117,7 +117,7 @@ class Reward:
 @dataclass(frozen=True, kw_only=True)
 class Generation:
     max_new_tokens: int = key(256, Tag.REPLAN | Tag.HISTORY, min=1)
-    """The longest answer, with its end token."""
+    """The longest answer, with its end token and any tools' results."""
     min_new_tokens: int = key(0, Tag.HISTORY | Tag.SAMPLING, min=0)
     """No end token is sampled among this many first tokens."""
     temperature: float = key(1.0, Tag.HISTORY | Tag.SAMPLING, min=0)
@@ -139,6 +139,25 @@ class Generation:
     routing_replay: bool = key(False, Tag.REPLAN | Tag.HISTORY | Tag.SAMPLING)
     """In a mixture of experts, training takes the experts that each token took when it was sampled,
     and weights them by its own router."""
+    tools: list[str] = key([], Tag.REPLAN | Tag.HISTORY | Tag.SAMPLING)
+    """Functions that the model may call, each as `FILE.py:NAME`, with type hints and a Google
+    docstring. Their results count towards `max_new_tokens`."""
+    environment: str | None = key(None, Tag.REPLAN | Tag.HISTORY | Tag.SAMPLING)
+    """`FILE.py:CLASS`, with `reset(**row)` and perhaps `get_reward()`. Its other public methods are
+    tools, and each answer has its own instance."""
+    max_turns: int | None = key(None, Tag.REPLAN | Tag.HISTORY | Tag.TOOLS, min=1)
+    """The most turns whose calls are run; one more turn may follow. Unset: no limit."""
+    tool_timeout_seconds: float = key(60.0, Tag.TOOLS, above=0)
+    """The time limit on one call of a tool, of `reset` or of `get_reward`."""
+    tool_max_bytes: int = key(100_000, Tag.TOOLS, min=1)
+    """The largest result of a tool. A larger one becomes an error."""
+    tool_workers: int | None = key(None, Tag.REPLAN | Tag.TOOLS, min=1)
+    """The most processes that run tools for one dp replica. An environment holds one for a whole
+    answer. Unset: as many as answers that are sampled at once."""
+
+    @property
+    def has_tools(self) -> bool:
+        return bool(self.tools or self.environment)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,6 +21,8 @@ RESPONSES_PER_ROW = {"prompts": 0, "completions": 1, "pairs": 2}
 GENERATED = ("tokens", "logprobs", "ended")
 # And with routing replay, this one.
 EXPERTS = "experts"
+# With tools: which tokens were sampled, and the conversation. With an environment also the prompt.
+SAMPLED, EPISODE, PROMPT = "sampled", "episode", "prompt"
 
 
 class HeadKind(StrEnum):
@@ -89,6 +91,11 @@ class Call:
     skips_by: tuple[str, ...] = ()
     # The key of the experts that it takes in place of its routers' choice (`routing_replay.py`).
     replays: str | None = None
+    # With tools (`tools.py`), the keys of: the mask of the tokens that it sees, each sample's own
+    # prompt, and the conversations.
+    mask: str | None = None
+    prompts: str | None = None
+    episodes: str | None = None
     # The filter whose rows it gets, and whether it also lacks the single samples that that drops.
     filtered_by: str | None = None
     drops_samples: bool = False
@@ -131,14 +138,24 @@ class Call:
     @property
     def token_keys(self) -> tuple[str, ...]:
         """The keys that a model's layers need, as against its head."""
-        return (self.response, self.replays) if self.replays else (self.response,)
+        return (self.response, *filter(None, (self.replays, self.mask, self.prompts)))
+
+    @property
+    def hidden_keys(self) -> tuple[str, ...]:
+        """The keys that only the runtime reads, and no function of the algorithm's."""
+        return tuple(filter(None, (self.replays, self.mask, self.prompts, self.episodes)))
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        """What a generate call keeps of each answer, whether or not a key names it."""
+        return tuple(dict.fromkeys((*GENERATED, *self.writes.values())))
 
     @property
     def inputs(self) -> tuple[str, ...]:
         """The keys that must exist before it starts."""
         if self.kind is Kind.GENERATE or not self.takes_samples:
             return self.reads
-        return tuple(dict.fromkeys((*self.token_keys, *self.reads)))
+        return tuple(dict.fromkeys((self.response, *self.hidden_keys, *self.reads)))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,6 +18,7 @@ from search.plan.reward_calls import expand_reward, reward_weights
 from search.plan.routing_replay import with_routing_replay
 from search.plan.skipping import with_skipping
 from search.plan.staleness import Staleness
+from search.plan.tools import with_tools
 
 _FIELDS = {
     Kind.GENERATE: ("model", "writes", "greedy"),
@@ -73,7 +74,7 @@ def build_graph(config: Config, *, retokenize: bool = False) -> Graph:
     # The graph is checked as it was written, so that errors name only what the user knows.
     group = config.generation.samples_per_prompt
     graph = decouple(_count_samples(graph, group), config)
-    graph = _count_samples(with_routing_replay(graph, config), group)
+    graph = _count_samples(with_tools(with_routing_replay(graph, config), config), group)
     if not config.train.steps:
         return held_out_graph(graph, config)
     _check_sizes(graph, config)
