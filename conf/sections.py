@@ -314,7 +314,7 @@ class Runtime:
     cuda_graphs: bool = key(True, Tag.PROFILE | Tag.CUDA)
     """On CUDA, capture decoding in graphs."""
     deterministic: bool = key(False, Tag.PROFILE | Tag.CUDA)
-    """On CUDA, use only deterministic kernels."""
+    """On CUDA, use only deterministic kernels. With tools, also let decoding wait for each call."""
     bucket_mb: float = key(64.0, Tag.REPLAN, above=0)
     """The most that a reallocation moves in one batch."""
     count_tensors: bool = key(False, Tag.FREE)

@@ -67,6 +67,8 @@ class EventLoop:
                 self._lanes.deliver(message)
             case "stop" if self._master:
                 self._master.stopping = True
+            case "tools":
+                self._watchdog.hear_of_tools()
             case "stack":
                 log_stack()
             case "end":

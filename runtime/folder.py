@@ -16,6 +16,17 @@ from search.plan.model.spec import ModelSpec
 
 
 @dataclass(frozen=True, kw_only=True)
+class ToolInputs:
+    # The tools' JSON schemas, as the prompts have them.
+    schemas: list[dict[str, Any]]
+    # The most tokens in a prompt with its observation, and what `reset` added in a trial.
+    prompt_room: int
+    observation_tokens: int = 0
+    # The environment's name, if it has `get_reward`.
+    reward: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Inputs:
     """What the launch found on the login node, so that the job needs no network."""
 
@@ -40,6 +51,11 @@ class Inputs:
     # The models with LoRA, and the folders of the PEFT adapters that some of them start from.
     lora: dict[str, Lora] = field(default_factory=dict)
     adapters: dict[str, str] = field(default_factory=dict)
+    tools: ToolInputs | None = None
+
+    @property
+    def environment_reward(self) -> str | None:
+        return self.tools.reward if self.tools else None
 
     def spec(self, model: str, *, scores: bool) -> ModelSpec:
         spec = read_spec(Path(self.models[model]), scores=scores)

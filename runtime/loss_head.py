@@ -47,11 +47,12 @@ class LossHead:
         samples: list[int] = []
         start = stop = 0
         for unit in units:
-            if samples and stop + unit.response_tokens - start > stage.device.sizes.logit_tokens:
+            tokens = sum(self.samples.lengths(unit.samples))
+            if samples and stop + tokens - start > stage.device.sizes.logit_tokens:
                 yield samples, indices[start:stop]
                 samples, start = [], stop
             samples += unit.samples
-            stop += unit.response_tokens
+            stop += tokens
         yield samples, indices[start:stop]
 
     def apply(self, stage: Stage, samples: list[int], hidden: Tensor) -> Any:
@@ -60,7 +61,7 @@ class LossHead:
         if stage.spec.scores:
             output = stage.head.scores(hidden, batch.lengths)
             if self.pad_token is not None:
-                responses = [self.samples.columns[call.response][n] for n in samples]
+                responses = [self.samples.visible(n) for n in samples]
                 places = stage.device.tensor(score_places(responses, self.pad_token))
                 output.score = torch.cat([output.values, output.score]).index_select(0, places)
         else:

@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import groupby
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from conf.errors import InputError
 from runtime.algorithms.batch import Batch, Mean, Packing
+from runtime.data.episode import Episode
 from runtime.devices.device import Device
 from runtime.model.pack import Pack, pack
 from search.plan.graph import Call, Kind
@@ -28,18 +30,38 @@ class Samples:
     columns: Mapping[str, Column]
     options: Mapping[str, Any] = field(default_factory=dict)
 
+    def prompt(self, sample: int) -> np.ndarray:
+        own = self._column(self.call.prompts)
+        return own[sample] if own else self.prompts[sample // self.call.samples_per_row]
+
+    def prompt_id(self, sample: int) -> int:
+        """Equal for neighbours that share a prompt. An environment may give a row several."""
+        return self._prompt_ids.get(sample, sample // self.call.samples_per_row)
+
+    def episodes(self) -> dict[int, Episode]:
+        """Empty without tools."""
+        return {n: Episode.unpack(each) for n, each in self._column(self.call.episodes).items()}
+
+    def visible(self, sample: int) -> np.ndarray:
+        """The response's tokens that the call has outputs for: all but the tools'."""
+        tokens, masks = self.columns[self.call.response][sample], self._column(self.call.mask)
+        return tokens[masks[sample]] if masks else tokens
+
     def pack(self, samples: Sequence[int], *, scores: bool, multiple: int = 1) -> Pack:
         answers = self.columns[self.call.response]
-        rows = groupby(samples, lambda sample: sample // self.call.samples_per_row)
+        rows = [list(members) for _, members in groupby(samples, self.prompt_id)]
         packed = pack(
-            [(self.prompts[row], [answers[n] for n in members]) for row, members in rows],
+            [(self.prompt(members[0]), [answers[n] for n in members]) for members in rows],
             scores=scores,
             multiple=multiple,
         )
-        if not (records := self.columns.get(self.call.replays or "")):
+        if masks := self._column(self.call.mask):
+            after_last = np.ones(int(scores), bool)
+            read = np.concatenate([part for n in samples for part in (masks[n], after_last)])
+            packed = replace(packed, outputs=packed.outputs[read])
+        if not (records := self._column(self.call.replays)):
             return packed
-        each = self.call.samples_per_row
-        fed = {n: len(self.prompts[n // each]) + len(answers[n]) - 1 for n in samples}
+        fed = {n: len(self.prompt(n)) + len(answers[n]) - 1 for n in samples}
         return packed.replaying([records[n].reshape(fed[n], -1) for n in samples])
 
     def batch(self, samples: Sequence[int], device: Device | None = None) -> Batch:
@@ -48,21 +70,34 @@ class Samples:
         keys = {
             key: place(np.concatenate([column[n] for n in samples]))
             for key, column in self.columns.items()
-            if key != self.call.replays
+            if key not in (self.call.response, *self.call.hidden_keys)
         }
-        keys[self.call.response] = keys[self.call.response].long()
+        keys[self.call.response] = place(np.concatenate([*map(self.visible, samples)])).long()
         host_lengths = self.lengths(samples)
         lengths = place(np.array(host_lengths))
         return Batch(
             keys=keys,
             lengths=lengths,
+            with_tools=place(np.array(self.full_lengths(samples))) if self.call.mask else None,
             packing=Packing(lengths, host_lengths),
             samples_per_row=self.call.samples_per_row,
             options=self.options,
         )
 
     def lengths(self, samples: Sequence[int]) -> list[int]:
+        return [len(self.visible(n)) for n in samples]
+
+    def full_lengths(self, samples: Sequence[int]) -> list[int]:
         return [len(self.columns[self.call.response][n]) for n in samples]
+
+    def _column(self, key: str | None) -> Column:
+        return self.columns.get(key or "", {})
+
+    @cached_property
+    def _prompt_ids(self) -> dict[int, int]:
+        own, each = self._column(self.call.prompts), self.call.samples_per_row
+        runs = groupby(sorted(own), lambda n: (n // each, own[n].tobytes()))
+        return {n: number for number, (_, members) in enumerate(runs) for n in members}
 
 
 class Results:

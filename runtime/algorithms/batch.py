@@ -48,7 +48,7 @@ class Batch:
     """
 
     keys: Mapping[str, Tensor]
-    # Each response's length, [samples].
+    # Each response's length, [samples]. A tool's tokens are in no key, and do not count here.
     lengths: Tensor
     samples_per_row: int = 1
     # The algorithm's YAML, with `kl_coef` and the run's `dtype`.
@@ -58,6 +58,7 @@ class Batch:
     # The runtime passes it. Without it, or with other `lengths`, those are read back once.
     packing: Packing | None = field(default=None, repr=False, compare=False)
     importance: ImportanceWeights | None = field(default=None, repr=False, compare=False)
+    with_tools: Tensor | None = field(default=None, repr=False, compare=False)
 
     def __getitem__(self, key: str) -> Tensor:
         if key not in self.keys:
@@ -68,6 +69,11 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self.lengths)
+
+    @property
+    def full_lengths(self) -> Tensor:
+        """Each response's length with its tools' tokens, as the length limit counts it."""
+        return self.lengths if self.with_tools is None else self.with_tools
 
     @property
     def last_tokens(self) -> Tensor:

@@ -17,7 +17,7 @@ def advantages(batch: Batch) -> dict[str, Tensor | Mean]:
     # In fp64 equal rewards leave no rounding error for the division to blow up.
     reward, extras = batch["reward"].double(), dict[str, Tensor | Mean]()
     if shared.overlong_penalty:
-        penalty = overlong_penalty(batch.lengths, batch.options["max_new_tokens"], shared)
+        penalty = overlong_penalty(batch.full_lengths, batch.options["max_new_tokens"], shared)
         reward, extras["overlong_penalty"] = reward - penalty, Mean(penalty)
     reward = batch.by_row(reward)
     scored = reward.isfinite()

@@ -21,7 +21,7 @@ def advantages(batch: Batch) -> dict[str, Tensor | Mean | float]:
     counted = batch.per_token(scored)
     reward, metrics = batch["reward"].nan_to_num(), {}
     if shared.overlong_penalty:
-        penalty = overlong_penalty(batch.lengths, options["max_new_tokens"], shared)
+        penalty = overlong_penalty(batch.full_lengths, options["max_new_tokens"], shared)
         reward, metrics["overlong_penalty"] = reward - penalty, Mean(penalty)
     if options["normalize_rewards"]:
         reward = whiten(reward, scored)

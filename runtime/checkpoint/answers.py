@@ -2,7 +2,8 @@
 
 A rank saves those that it holds, as STEP/CALL/NAME: `samples`, `lengths` and `ended` by answer, and
 `tokens` and `logprobs` with the answers end to end. With routing replay so are `experts`, whose
-sizes by answer are `record_sizes`.
+sizes by answer are `record_sizes`. With tools, `logprobs` are only of the sampled tokens, and there
+are `sampled`, `episode` and perhaps `prompt`. Each of these has its own NAME_sizes.
 """
 
 from collections.abc import Mapping
@@ -13,12 +14,15 @@ import safetensors.numpy
 
 from runtime.checkpoint.manifest import FileEntries, describe, sync
 from runtime.transport.requests import RolloutId
-from search.plan.graph import EXPERTS
+from search.plan.graph import EPISODE, EXPERTS, PROMPT, SAMPLED
 
-# By output (`tokens`, `logprobs`, `ended`, and perhaps `experts`), and then by sample.
+# By output (`Call.outputs`), and then by sample.
 Answers = dict[str, dict[int, np.ndarray]]
 _PREFIX = "answers-"
-_BY_TOKEN = ("tokens", "logprobs")
+# By output, the tensor with each answer's size. Where it is missing, `lengths` stands for it.
+_SIZES = {"tokens": "lengths", EXPERTS: "record_sizes"} | {
+    output: f"{output}_sizes" for output in ("logprobs", SAMPLED, EPISODE, PROMPT)
+}
 
 
 def holds_answers(file: str) -> bool:
@@ -32,10 +36,10 @@ def write_answers(folder: Path, rank: int, rollouts: Mapping[RolloutId, Answers]
     tensors = {}
     for key, answers in rollouts.items():
         tensors[f"{key}/samples"] = np.array(list(answers["tokens"]))
-        tensors[f"{key}/lengths"] = np.array([len(each) for each in answers["tokens"].values()])
-        tensors |= {f"{key}/{n}": np.concatenate([*each.values()]) for n, each in answers.items()}
-        if records := answers.get(EXPERTS):
-            tensors[f"{key}/record_sizes"] = np.array([len(each) for each in records.values()])
+        for output, column in answers.items():
+            tensors[f"{key}/{output}"] = np.concatenate([*column.values()])
+            if output in _SIZES:
+                tensors[f"{key}/{_SIZES[output]}"] = np.array([*map(len, column.values())])
     path = folder / f"{_PREFIX}{rank}.safetensors"
     folder.mkdir(parents=True, exist_ok=True)
     # The library's own writer would turn a full disk into an error without its number.
@@ -47,11 +51,13 @@ def write_answers(folder: Path, rank: int, rollouts: Mapping[RolloutId, Answers]
 def read_answers(path: Path) -> dict[RolloutId, Answers]:
     tensors, rollouts = safetensors.numpy.load(path.read_bytes()), {}
     for key in sorted({name.rpartition("/")[0] for name in tensors}):
-        samples, ends = tensors[f"{key}/samples"].tolist(), tensors[f"{key}/lengths"].cumsum()
-        parts = {name: np.split(tensors[f"{key}/{name}"], ends[:-1]) for name in _BY_TOKEN}
-        parts["ended"] = list(tensors[f"{key}/ended"][:, None])
-        if (sizes := tensors.get(f"{key}/record_sizes")) is not None:
-            parts[EXPERTS] = np.split(tensors[f"{key}/{EXPERTS}"], sizes.cumsum()[:-1])
+        samples, lengths = tensors[f"{key}/samples"].tolist(), tensors[f"{key}/lengths"]
+        parts = {"ended": list(tensors[f"{key}/ended"][:, None])}
+        for output, sizes in _SIZES.items():
+            if (values := tensors.get(f"{key}/{output}")) is not None:
+                parts[output] = np.split(
+                    values, tensors.get(f"{key}/{sizes}", lengths).cumsum()[:-1]
+                )
         step, _, call = key.partition("/")
         rollouts[RolloutId(int(step), call)] = {
             name: dict(zip(samples, each, strict=True)) for name, each in parts.items()

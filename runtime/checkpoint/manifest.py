@@ -85,6 +85,7 @@ def sampling_keys(config: Config) -> dict[str, Any]:
         name: value
         for name, value in config.by_key().items()
         if name.startswith("generation.") or name in ("workload.force_lengths", *forced)
+        if name not in ("generation.tool_workers", "generation.tool_timeout_seconds")
     }
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from runtime.control.dp_split import DpSplit
 from runtime.data.rows import Rows
-from runtime.transport.requests import Advance, RolloutId
+from runtime.transport.requests import Advance, RolloutId, ToolUse
 from search.plan.batching import balance_answers
 from search.plan.graph import Call, Graph
 
@@ -29,15 +29,29 @@ class Rollout:
         self.holders = np.zeros(len(self.prompts), np.int64)
         # The sum over its tokens of the steps between their sampling and their training.
         self.age = 0
+        # [samples, the fields of `ToolUse`], once an answer has had tools.
+        self.tool_use: np.ndarray | None = None
+
+    @property
+    def sampled_tokens(self) -> int:
+        return int(self.lengths.sum() - (0 if self.tool_use is None else self.tool_use[:, 0].sum()))
 
     def unfinished(self, limit: int) -> np.ndarray:
         return np.flatnonzero(~self.ended & (self.lengths < limit))
 
     def note(self, advance: Advance, holder: int) -> int:
-        """Returns the tokens that are new."""
+        """Returns the tokens that are newly sampled."""
         before = self.lengths[advance.samples].sum()
         self.lengths[advance.samples], self.ended[advance.samples] = advance.lengths, advance.ended
         self.holders[advance.samples] = holder
+        if advance.prompts:
+            self.prompts[advance.samples] = advance.prompts
+        if advance.tool_use:
+            if self.tool_use is None:
+                self.tool_use = np.zeros((len(self.lengths), len(ToolUse._fields)))
+            use = np.array(advance.tool_use)
+            before += (use - self.tool_use[advance.samples])[:, 0].sum()
+            self.tool_use[advance.samples] = use
         return sum(advance.lengths) - int(before)
 
 

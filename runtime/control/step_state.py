@@ -13,7 +13,7 @@ from runtime.control.metrics import Metrics
 from runtime.control.rollouts import Rollout, Rollouts
 from runtime.control.selection import Selection
 from runtime.data.rows import Rows
-from runtime.transport.requests import Advance, Reply, Request
+from runtime.transport.requests import Advance, Reply, Request, ToolUse
 from search.plan.filtering import DROPPED_SHARE
 from search.plan.graph import RESPONSE, Call, Graph, Kind
 from search.plan.placement import Layout
@@ -152,7 +152,12 @@ class StepState:
             rollout, means = self._main_rollout, self.metrics.means
             means["cut_off_share"] += (self.cut_off.sum(), len(rollout.ended))
             if self.step > 0:
-                means["staleness"] += (rollout.age, rollout.lengths.sum())
+                means["staleness"] += (rollout.age, rollout.sampled_tokens)
+            if (use := rollout.tool_use) is not None:
+                for name, column in zip(ToolUse._fields, use.T, strict=True):
+                    means[name] += (column.sum(), len(column))
+                if self.step > 0:
+                    means["longest_tool_seconds"] += (ToolUse(*use.max(0)).tool_seconds, 1)
         for name, skipped in self._assignment.skipped.items():
             call = self._graph.calls[name]
             lengths = self._lengths[call.response] * self._assignment.given(call)
@@ -174,6 +179,8 @@ class StepState:
     def lengths(self) -> tuple[np.ndarray, np.ndarray]:
         """The tokens of each sample's prompt, and of its response: two arrays of [samples]."""
         responses = self._lengths.get(RESPONSE, next(iter(self._lengths.values())))
+        if self._generating and len(self._main_rollout.prompts) == len(responses):
+            return self._main_rollout.prompts, responses
         prompts = self._data.prompt_lengths[self._rows]
         return prompts.repeat(len(responses) // len(self._rows)), responses
 

@@ -34,10 +34,15 @@ class Watchdog:
         # What a task has taken before counts beside its prediction.
         self._longest: dict[str, float] = {}
         self._seen: list[Task] = []
+        self._tools_heard = 0.0
 
     def hear(self, rank: int) -> None:
         if rank in self._heard:
             self._heard[rank] = time.monotonic()
+
+    def hear_of_tools(self) -> None:
+        """A rank waits for tools. They have their own time limits, so the tasks' start anew."""
+        self._tools_heard = time.monotonic()
 
     def tick(self, running: Iterable[Task]) -> None:
         """Beats when it is due. The master also holds its `running` tasks to their time limits."""
@@ -73,7 +78,7 @@ class Watchdog:
                 continue
             expected = task.stretch * max(task.expected_seconds, self._longest.get(task.name, 0))
             limit = max(self._settings.least_seconds, self._settings.slow_factor * expected)
-            if now - task.issued > limit:
+            if now - max(task.issued, self._tools_heard) > limit:
                 stuck = [rank for rank in task.ranks if rank not in task.completions]
                 self._collect_stacks(stuck)
                 raise HangError(

@@ -52,6 +52,10 @@ def cell(row: dict[str, Any], name: str) -> Any:
     return cell(value, inner) if isinstance(value, dict) else None
 
 
+def has_prompt(row: dict[str, Any]) -> bool:
+    return any(plain_name(name) in (*PROMPTS, "chosen") for name in row)
+
+
 def choose_columns(row: dict[str, Any], form: str, settings: Data) -> Columns:
     """A file's columns, by its first row, so that a later row's missing cell is an error."""
     names = {plain_name(name): name for name in row}

@@ -9,7 +9,7 @@ from typing import Any
 
 from conf.sections import Data
 from runtime.data.alignment import leaves
-from runtime.data.columns import Columns, cell, choose_columns, plain_name
+from runtime.data.columns import Columns, cell, choose_columns, has_prompt, plain_name
 from runtime.data.messages import parse_cell, text_or_messages
 from runtime.data.prefix import shared_length
 from runtime.data.rows import Message, Prompt
@@ -57,11 +57,17 @@ def template_inputs(row: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
 class ExampleReader:
     """Reads the rows of one file, as `prompts`, `completions` or `pairs`."""
 
-    def __init__(self, form: str, settings: Data, *, has_template: bool) -> None:
+    def __init__(
+        self, form: str, settings: Data, *, has_template: bool, observed: bool = False
+    ) -> None:
+        """`observed` says that an environment adds to each prompt, which may so be empty."""
+        self._observed = observed
         self._form, self._settings, self._has_template = form, settings, has_template
         self._columns: Columns | None = None
 
     def read(self, row: dict[str, Any]) -> Example:
+        if self._observed and not (self._settings.prompt_key or has_prompt(row)):
+            row = row | {"prompt": ""}
         self._columns = columns = self._columns or choose_columns(row, self._form, self._settings)
         responses = [_response(row, name) for name in columns.responses]
         # Whatever uses one of these takes it out, and the rest may be reported.
@@ -77,6 +83,8 @@ class ExampleReader:
             # In `prompt` itself, a last message of the assistant is a start to continue from.
             prompt = _without_last_answer(prompt)
         responses = responses[: RESPONSES_PER_ROW[self._form]]
+        if self._observed:
+            prompt = _as_messages(prompt, "user")
         if not prompt and not responses:
             raise RowError("the prompt is empty.")
         plain = all(isinstance(each, str) for each in (prompt, *responses))
@@ -98,7 +106,7 @@ class ExampleReader:
         else:
             asked = [m for m in prompt if m["role"] == "user"] or prompt
             empty = not any((m["content"] or "").strip() for m in asked)
-        if empty:
+        if empty and not self._observed:
             raise RowError(f"the prompt ({column!r}) is empty.")
         return prompt
 

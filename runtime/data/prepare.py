@@ -46,6 +46,10 @@ class Recipe:
     limits: Limits
     # A reward model reads the rows.
     scored: bool = False
+    # The schemas of the run's tools, which take the place of the rows' own.
+    tools: list[dict[str, Any]] | None = None
+    # An environment's observation is yet to be added, so a prompt may be empty or missing.
+    observed: bool = False
 
     @property
     def fingerprint(self) -> str:
@@ -58,7 +62,8 @@ class Recipe:
         limits = self.limits
         # A change of generation.max_new_tokens matters only where it leaves a prompt less room.
         lengths = (limits.prompt_room, limits.positions, limits.vocab)
-        return digest(_REVISION, self.form, self.scored, settings, date, tokens, lengths)
+        tools = [] if self.tools is None else [self.tools, self.observed]
+        return digest(_REVISION, self.form, self.scored, settings, date, tokens, lengths, *tools)
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,8 +137,9 @@ class _DataPreparation:
 
     def _rendered(self) -> Iterator[_ReadRow]:
         settings, has_template = self._recipe.settings, bool(self._recipe.tokenizer.template)
+        form, tools, observed = self._recipe.form, self._recipe.tools, self._recipe.observed
         for path in self._files:
-            reader = ExampleReader(self._recipe.form, settings, has_template=has_template)
+            reader = ExampleReader(form, settings, has_template=has_template, observed=observed)
             found = letter_rows() if self._name == LETTERS else read_rows(path, settings)
             whole, short = self._label or path, self._label or _short(path)
             for place, value in found:
@@ -141,6 +147,7 @@ class _DataPreparation:
                 try:
                     row = as_row(value)
                     example = reader.read(row)
+                    example = replace(example, tools=tools) if tools else example
                     rendered = self._encoder.render(example)
                 except RowError as error:
                     raise InputError(f"{where}: {error}") from None

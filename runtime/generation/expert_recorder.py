@@ -1,7 +1,8 @@
 """Records the experts that each token takes, for routing replay.
 
 A sequence's record is [positions, layers of experts, top_k], flattened. It has a position for each
-token that was fed: the prompt's, and all of the answer's but the last.
+token that was fed: the prompt's, and all of the answer's but the last. A position that leads to a
+tool's token is left blank, for the router to decide.
 """
 
 from collections import defaultdict
@@ -34,10 +35,9 @@ class ExpertRecorder:
         # By sequence, the tokens that it had before this call.
         self._begun = {each: len(each.tokens) for each in sequences}
         # A prompt's last token is decoded, so it counts to each answer.
-        self._prompts: dict[Hashable, np.ndarray] = {
-            each.row: self._blank(len(each.prompt) - 1) for each in sequences if not each.tokens
-        }
-        self._rounds: dict[Sequence, list[np.ndarray]] = defaultdict(list)
+        self._prompts: dict[Hashable, np.ndarray] = {}
+        # By sequence: each round's first token, and its choices.
+        self._rounds: dict[Sequence, list[tuple[int, np.ndarray]]] = defaultdict(list)
         self._chosen: dict[int, Tensor] = {}
 
     def observing(self, context: Context) -> Context:
@@ -60,34 +60,47 @@ class ExpertRecorder:
         ends = np.cumsum([each.stop - each.start for each in chunk])
         chosen = self.take(int(ends[-1])).cpu().numpy()
         for (sequence, start, stop), part in zip(chunk, np.split(chosen, ends[:-1]), strict=True):
-            if sequence.row in self._prompts:
-                own = self._prompts[sequence.row][start:stop]
+            if not self._begun[sequence]:
+                own = self._prompt(sequence)[start:stop]
                 # Prefill leaves out the experts of the model's last layer.
                 own[:, : part.shape[1]] = part[: len(own)]
 
     def note_round(self, sequences: list[Sequence], chosen: Tensor) -> None:
         """`chosen` is [sequences, steps, layers, top_k], with any steps after a sequence's end."""
         for sequence, part in zip(sequences, chosen.cpu().numpy(), strict=True):
-            self._rounds[sequence].append(part.astype(self._dtype))
+            self._rounds[sequence].append((len(sequence.tokens), part.astype(self._dtype)))
 
     def finish(self, max_positions: int) -> None:
         """Gathers all stages' layers on the last one, which adds them to the sequences' records.
 
         That is left until now, as a send past the next stage would stall the pipeline.
         """
-        parts = [*self._prompts.values()] + [
-            np.concatenate(self._rounds.pop(each))[: len(each.tokens) - before]
-            for each, before in self._begun.items()
-        ]
+        new = {each.row: self._prompt(each) for each, before in self._begun.items() if not before}
+        parts = [*new.values(), *map(self._answer, self._begun)]
         ends = np.cumsum([len(part) for part in parts])
         by_stage = self._gather(np.concatenate(parts), max_positions)
         if not self._stage.mesh.last:
             return
         parts = np.split(np.concatenate(by_stage, 1), ends[:-1])
-        prompts = dict(zip(self._prompts, parts, strict=False))
-        for (each, before), new in zip(self._begun.items(), parts[len(prompts) :], strict=True):
+        prompts = dict(zip(new, parts, strict=False))
+        for (each, before), part in zip(self._begun.items(), parts[len(prompts) :], strict=True):
             earlier = each.experts if before else prompts[each.row]
-            each.experts = np.concatenate([earlier, new], axis=None)
+            each.experts = np.concatenate([earlier, part], axis=None)
+
+    def _prompt(self, sequence: Sequence) -> np.ndarray:
+        if sequence.row not in self._prompts:
+            self._prompts[sequence.row] = self._blank(len(sequence.prompt) - 1)
+        return self._prompts[sequence.row]
+
+    def _answer(self, sequence: Sequence) -> np.ndarray:
+        """The record of the tokens that it has got in this call."""
+        before = self._begun[sequence]
+        record = self._blank(len(sequence.tokens) - before)
+        for start, part in self._rounds.pop(sequence):
+            own = record[start - before :][: len(part)]
+            own[:] = part[: len(own)]
+        record[~sequence.sampled[before:]] = NOT_RECORDED
+        return record
 
     def _blank(self, positions: int, layers: int | None = None) -> np.ndarray:
         layers = len(self._layers) if layers is None else layers

@@ -10,6 +10,10 @@ from runtime.generation.stop_strings import StopStrings
 from runtime.kernels.sampling_params import SamplingParams
 from search.plan.sizes import Sizes, headroom_tokens
 
+# After so many rounds, a parked sequence's blocks go to one that waits to be admitted: about when
+# holding them has cost as much as prefilling them again. An idle round counts several times.
+_PARKED_ROUNDS, _IDLE_ROUND = 32, 8
+
 
 @dataclass(kw_only=True)
 class SchedulerOutput:
@@ -29,6 +33,9 @@ class Scheduler:
 
     It goes back to the head of the queue with its tokens, and is prefilled again. So that this is
     rare, a sequence is admitted only if all that run would still have `headroom_tokens` to grow.
+
+    With `parks`, a sequence that ends a turn keeps its blocks until it is resumed or released, so
+    that only its tools' results need a prefill. It is the first to lose them if they are short.
     """
 
     def __init__(
@@ -38,6 +45,8 @@ class Scheduler:
         sizes: Sizes,
         pp: int = 1,
         stop: StopStrings | None = None,
+        *,
+        parks: bool = False,
     ) -> None:
         self._blocks, self._params, self._stop = blocks, params, stop
         self._round_steps, self._max_num_seqs = sizes.round_steps, sizes.max_num_seqs * pp
@@ -45,6 +54,9 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self.preemptions = 0
+        self._parks, self._clock = parks, 0
+        # Those that hold blocks and do not run, the oldest first: since when, and how many tokens.
+        self._parked: dict[Sequence, tuple[int, int]] = {}
 
     @property
     def has_unfinished(self) -> bool:
@@ -56,8 +68,19 @@ class Scheduler:
         sequence.finished = False
         self.waiting.append(sequence)
 
+    def resume(self, sequence: Sequence) -> None:
+        """Queues a sequence that has got its tools' results, ahead of all others."""
+        sequence.finished = False
+        self.waiting.appendleft(sequence)
+
+    def release(self, sequence: Sequence) -> None:
+        """Frees a parked sequence's blocks, if it still has them."""
+        if self._parked.pop(sequence, None):
+            self._blocks.deallocate(sequence)
+
     def schedule(self) -> SchedulerOutput:
         """Gives each running sequence the blocks for one round, and admits those that fit."""
+        self._clock += 1 if self.running else _IDLE_ROUND
         self._grow()
         found = SchedulerOutput(sequences=self.running, steps=0)
         self._admit(found)
@@ -71,7 +94,10 @@ class Scheduler:
             self._append(sequence, new, new_logprobs)
         finished = [each for each in self.running if each.finished]
         for each in finished:
-            self._blocks.deallocate(each)
+            if self._parks and each.ended:
+                self._parked[each] = self._clock, each.num_prefilled
+            else:
+                self._blocks.deallocate(each)
         self.running = [each for each in self.running if not each.finished]
         return finished
 
@@ -80,6 +106,9 @@ class Scheduler:
         missing = [blocks.missing(each, steps) for each in running]
         total = sum(missing)
         while total > blocks.num_free:
+            if self._parked:
+                self._evict(next(iter(self._parked)))
+                continue
             total -= missing.pop()
             blocks.deallocate(running[-1])
             self.waiting.appendleft(running.pop())
@@ -95,14 +124,23 @@ class Scheduler:
         spare = blocks.num_free - sum(map(self._wanted, running))
         while self.waiting and len(running) < self._max_num_seqs:
             sequence = self.waiting[0]
-            if (spare := spare - self._wanted(sequence)) < 0:
-                if not running:
+            if (wanted := self._wanted(sequence)) > spare:
+                oldest = next((each for each in self._parked if each is not sequence), None)
+                overdue = oldest and self._clock - self._parked[oldest][0] >= _PARKED_ROUNDS
+                if oldest and overdue and not into.copies:  # A copy may be yet to read its blocks.
+                    spare += self._evict(oldest)
+                    continue
+                if not (running or oldest):
                     raise ValueError("The KV cache is too small for one sequence.")
                 break
+            spare -= wanted
             sibling = blocks.sibling(sequence)
             blocks.allocate(sequence, self._round_steps)
             running.append(self.waiting.popleft())
             into.admitted.append(sequence)
+            if parked := self._parked.pop(sequence, None):
+                into.prefills.append(PrefillSpan(sequence, parked[1], sequence.num_prefilled))
+                continue
             shared = blocks.num_shared(sequence)
             cached = shared * blocks.block_size if sibling else 0
             if cached == sequence.num_prefilled:
@@ -111,6 +149,13 @@ class Scheduler:
                 into.copies.append((sibling.block_table[shared], sequence.block_table[shared]))
             else:
                 into.prefills.append(PrefillSpan(sequence, cached, sequence.num_prefilled))
+
+    def _evict(self, sequence: Sequence) -> int:
+        """Returns the blocks that it frees."""
+        before = self._blocks.num_free
+        self.release(sequence)
+        self.preemptions += 1
+        return self._blocks.num_free - before
 
     def _wanted(self, sequence: Sequence) -> int:
         """The free blocks that admission leaves for it."""
@@ -124,7 +169,8 @@ class Scheduler:
         if not self._end_tokens.isdisjoint(new):
             ends.append(next(n for n, t in enumerate(new, before + 1) if t in self._end_tokens))
         if self._stop:
-            ends.append(self._stop.end(tokens, max(before, self._params.min_new_tokens)))
+            start = max(before, self._params.min_new_tokens)
+            ends.append(self._stop.end(tokens, start, len(sequence.past_turns)))
         if reached := [end for end in ends if end and end <= len(tokens)]:
             del tokens[min(reached) :]
         sequence.logprobs += logprobs[: len(tokens) - before]

@@ -4,6 +4,7 @@ import hashlib
 import sys
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -26,7 +27,14 @@ class Sequence:
     # Empty unless it is running.
     block_table: list[int] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
+    # Only of the tokens that were sampled.
     logprobs: list[float] = field(default_factory=list)
+    # With tools: for each token up to the end of the last results, 1 if it was sampled.
+    past_turns: bytes = b""
+    # The fields of its `Episode`, on the rank that keeps results.
+    episode: dict[str, Any] = field(default_factory=dict)
+    # Seeds its environment's `reset`. It is the same for all answers to a row.
+    reset_seed: int = 0
     # For routing replay, on the rank that keeps results: see `expert_recorder.py`.
     experts: np.ndarray = field(default_factory=lambda: np.empty(0, np.int8))
     # It has left the engine; `ended` says that this was not at a limit.
@@ -41,6 +49,17 @@ class Sequence:
     @property
     def remaining(self) -> int:
         return self.max_tokens - len(self.tokens)
+
+    @property
+    def sampled(self) -> np.ndarray:
+        """bool [tokens]: False for a tool's."""
+        return np.frombuffer(self.past_turns.ljust(len(self.tokens), b"\1"), bool)
+
+    def add_results(self, tokens: list[int]) -> None:
+        """Appends the tools' tokens to a turn, and begins the next."""
+        self.past_turns = self.sampled.tobytes() + bytes(len(tokens))
+        self.tokens += tokens
+        self.ended = False
 
     def token_ids(self, start: int, stop: int) -> np.ndarray:
         """Those at these positions of the prompt and the answer together."""

@@ -24,12 +24,15 @@ class StopStrings:
         self._longest = max(map(len, self._strings))
         self._bytes = cache(self._token_bytes)
 
-    def end(self, tokens: list[int], start: int) -> int | None:
-        """The answer's length up to the first of `tokens[start:]` that completes a string."""
+    def end(self, tokens: list[int], start: int, turn: int = 0) -> int | None:
+        """The answer's length up to the first of `tokens[start:]` that completes a string.
+
+        No string begins before `tokens[turn]`.
+        """
         if start >= len(tokens):
             return None
         first, before = start, 0
-        while first and before < self._longest - 1:
+        while first > turn and before < self._longest - 1:
             first -= 1
             before += len(self._bytes(tokens[first]))
         pieces = list(map(self._bytes, tokens[first:]))

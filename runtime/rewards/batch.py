@@ -5,8 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from runtime.data.episode import Episode
 from runtime.data.text import Text
 from runtime.rewards.pool import FunctionCall, PendingSample, RewardPool, Scored
+
+# By sample, if the answers have had tools.
+Conversations = Mapping[int, Episode] | None
 
 
 class BatchCalls:
@@ -34,16 +38,18 @@ class BatchCalls:
         self._waiting: dict[int, dict[int, PendingSample]] = {}
         self._calls: list[FunctionCall] = []
 
-    def add(self, answers: Mapping[int, np.ndarray]) -> None:
+    def add(self, answers: Mapping[int, np.ndarray], episodes: Conversations = None) -> None:
         """Queues the calls that these tokens, by sample, complete. It returns at once."""
-        for call in self._complete(answers):
+        for call in self._complete(answers, episodes):
             self._pool.submit(call, self._priority)
 
-    def results(self, answers: Mapping[int, np.ndarray]) -> list[Scored]:
+    def results(
+        self, answers: Mapping[int, np.ndarray], episodes: Conversations = None
+    ) -> list[Scored]:
         """Waits for the calls on all the node's `answers`, which go before any other batch's.
 
         The results end with the first error, as those after it do not count."""
-        self._complete(answers)
+        self._complete(answers, episodes)
         assert not self._waiting
         self._calls.sort(key=lambda call: (call.function, call.first))
         for call in self._calls:
@@ -60,10 +66,13 @@ class BatchCalls:
         """What its calls have taken, added up."""
         return sum(call.seconds for call in self._calls)
 
-    def _complete(self, answers: Mapping[int, np.ndarray]) -> list[FunctionCall]:
+    def _complete(
+        self, answers: Mapping[int, np.ndarray], episodes: Conversations
+    ) -> list[FunctionCall]:
         before = len(self._calls)
         for number in sorted(answers.keys() - self._seen):
-            sample = PendingSample(self._text, int(self._rows[number]), answers[number])
+            episode = episodes[number] if episodes else None
+            sample = PendingSample(self._text, int(self._rows[number]), answers[number], episode)
             self._add_calls({number: sample}, checkers=True)
             chunk = self._chunks[number]
             self._waiting.setdefault(chunk, {})[number] = sample

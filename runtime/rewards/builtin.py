@@ -18,6 +18,12 @@ def text_of(value: Any) -> str:
     return value if isinstance(value, str) else str(value[-1]["content"])
 
 
+def answer_of(completion: Any) -> str:
+    """The model's last words. A tool's result that ends a conversation is no answer."""
+    by_tool = not isinstance(completion, str) and completion[-1].get("role") == "tool"
+    return "" if by_tool else text_of(completion)
+
+
 def ground_truth(columns: dict[str, Any]) -> Any:
     """The right answer in one row's columns, under verl's name for it or a usual one."""
     for name in ANSWER_COLUMNS:
@@ -50,7 +56,7 @@ def _accuracy(
     scores: list[float | None] = []
     for n, completion in enumerate(completions):
         right = expected_answers({key: columns[key][n] for key in ANSWER_COLUMNS if key in columns})
-        correct = any(is_right(text_of(completion), each) for each in right)
+        correct = any(is_right(answer_of(completion), each) for each in right)
         scores.append(float(correct) if right else None)
     return scores
 
@@ -61,7 +67,7 @@ def letters(
     """1 for the prompt's letter four times and the end; less for each wrong or extra token."""
     scores = []
     for prompt, completion, ids in zip(prompts, completions, completion_ids, strict=True):
-        text = text_of(completion)
+        text = answer_of(completion)
         scores.append(text[:4].count(text_of(prompt)[-1:]) / max(4, len(text), len(ids) - 1))
     return scores
 
@@ -73,7 +79,7 @@ def synthetic(completion_ids: list[list[int]]) -> list[float]:
 
 def regex(pattern: str) -> Callable[..., list[float]]:
     search = re.compile(pattern, re.DOTALL).search
-    return lambda completions: [float(bool(search(text_of(each)))) for each in completions]
+    return lambda completions: [float(bool(search(answer_of(each)))) for each in completions]
 
 
 def classifier(path: str, label: str, *, reads_prompt: bool) -> Callable[..., list[float]]:
@@ -112,7 +118,7 @@ def classifier(path: str, label: str, *, reads_prompt: bool) -> Callable[..., li
 
     def classify(prompts: list[Any], completions: list[Any]) -> list[float]:
         starts = [p if isinstance(p, str) else text_of(p) + "\n\n" for p in prompts]
-        pairs = zip(starts, map(text_of, completions), strict=True)
+        pairs = zip(starts, map(answer_of, completions), strict=True)
         return [score(start + text if reads_prompt else text) for start, text in pairs]
 
     return classify

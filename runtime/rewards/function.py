@@ -6,15 +6,18 @@ from collections.abc import Awaitable, Callable
 from copy import deepcopy
 from functools import cache
 from importlib import import_module
+from itertools import groupby
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from runtime.rewards import builtin
+from runtime.rewards.environments import restore
 from runtime.rewards.forks import ending_children
 from runtime.rewards.imports import import_file
 
-# A sample holds `prompt`, `completion`, `ids` and `columns`.
+# A sample holds `prompt`, `completion`, `ids` and `columns`. With tools, also `messages` and
+# the snapshot of its `environment`.
 Sample = dict[str, Any]
 # `score`, NaN where there is none, and any other numbers that the function reports.
 Scores = dict[str, float]
@@ -23,10 +26,11 @@ TRL_ARGUMENTS = (
     *("prompts", "completions", "completion_ids"),
     *("trainer_state", "log_metric", "log_extra"),
 )
+ENVIRONMENTS = "environments"
 VERL_ARGUMENTS = ("solution_str", "ground_truth", "data_source", "extra_info")
 BATCH_ARGUMENTS = tuple(f"{name}s" for name in VERL_ARGUMENTS)
 # What verl adds to `extra_info`. It counts the prompt and the answer as a turn each.
-_VERL_EXTRA_INFO = {"num_turns": 2, "rollout_reward_scores": {}}
+_VERL_EXTRA_INFO: dict[str, Any] = {"num_turns": 2, "rollout_reward_scores": {}}
 
 
 class Function:
@@ -125,10 +129,14 @@ def _trl_arguments(
     samples: list[Sample], state: dict[str, Any], log: _LoggingHooks
 ) -> dict[str, Any]:
     def completion(sample: Sample) -> Any:
+        if "messages" in sample:
+            return sample["messages"]
         if isinstance(sample["prompt"], str):
             return sample["completion"]
         return [{"role": "assistant", "content": sample["completion"]}]
 
+    states = [each.get("environment") for each in samples]
+    environments = [each and restore(each) for each in states] if any(states) else None
     return {
         **{name: [each["columns"][name] for each in samples] for name in samples[0]["columns"]},
         "prompts": [each["prompt"] for each in samples],
@@ -137,17 +145,21 @@ def _trl_arguments(
         "trainer_state": SimpleNamespace(**state),
         "log_metric": log.metric,
         "log_extra": log.extra,
+        **({ENVIRONMENTS: environments} if environments else {}),
     }
 
 
 def _verl_arguments(sample: Sample) -> dict[str, Any]:
     columns = sample["columns"]
     extra = columns.get("extra_info") or columns
+    added = deepcopy(_VERL_EXTRA_INFO)
+    if messages := sample.get("messages"):
+        added["num_turns"] = 1 + len([*groupby(each["role"] for each in messages)])
     return {
         "solution_str": sample["completion"],
         "ground_truth": builtin.ground_truth(columns),
         "data_source": columns.get("data_source"),
-        "extra_info": extra | deepcopy(_VERL_EXTRA_INFO) if isinstance(extra, dict) else extra,
+        "extra_info": extra | added if isinstance(extra, dict) else extra,
     }
 
 

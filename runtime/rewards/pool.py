@@ -17,6 +17,7 @@ import numpy as np
 
 from conf.sections import Reward
 from runtime.data.columns import cell, plain_name
+from runtime.data.episode import Episode
 from runtime.data.text import Text
 from runtime.rewards.function import Sample, Scores
 from runtime.rewards.process import (
@@ -53,10 +54,13 @@ class PendingSample:
     text: Text
     row: int
     tokens: np.ndarray
+    episode: Episode | None = None
     _sample: Sample | None = None
 
     def get(self) -> Sample:
-        self._sample = self._sample or make_samples(self.text, [self.row], [self.tokens])[0]
+        if not self._sample:
+            [sample] = make_samples(self.text, [self.row], [self.tokens])
+            self._sample = with_episode(sample, self.episode) if self.episode else sample
         return self._sample
 
 
@@ -199,6 +203,11 @@ def make_samples(
         }
         for row, ids in zip(map(int, rows), tokens, strict=True)
     ]
+
+
+def with_episode(sample: Sample, episode: Episode) -> Sample:
+    turns = {"prompt": episode.prompt or sample["prompt"], "messages": episode.messages}
+    return sample | turns | {"environment": episode.environment}
 
 
 def _excerpt(value: object) -> str:

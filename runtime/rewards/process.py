@@ -1,10 +1,7 @@
 """The parent's end of one reward worker."""
 
 import json
-import os
 import signal
-import subprocess
-import sys
 from contextlib import suppress
 from dataclasses import asdict
 from multiprocessing import Pipe
@@ -14,24 +11,8 @@ from typing import Any
 
 from conf.errors import InputError
 from conf.sections import Reward
+from runtime.rewards.child import LOAD_SECONDS, kill_child, start_child
 from runtime.rewards.specs import RewardSpec
-
-# Importing torch from a cold parallel file system can take minutes.
-LOAD_SECONDS = 600.0
-
-# The worker imports this very copy of the package, whether or not it is installed.
-_ROOT = str(Path(__file__).parents[2])
-_PROGRAM = (
-    "import sys; sys.path.insert(0, sys.argv.pop(1)); from runtime.rewards.worker import main; "
-    "del sys.path[0]; main(int(sys.argv.pop()))"
-)
-
-# With these, a library in the worker would take itself for a rank of the job.
-_RANK_PREFIXES = (
-    *("PMI_", "PMIX_", "OMPI_", "OPAL_", "ORTE_", "PRTE_", "MPI_", "MPICH_", "MPIR_", "I_MPI_"),
-    *("HYDRA_", "HYDI_", "MV2_", "PALS_", "SLURM_PMI", "SLURM_MPI", "SLURM_STEP", "SLURM_PROCID"),
-)
-_RANK_NAMES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
 class RewardError(InputError):
@@ -98,20 +79,8 @@ class RewardWorker:
         self._signatures: dict[RewardSpec, dict[str, Any]] = {}
         self._sent = self._answered = 0
         self._connection, theirs = Pipe()
-        environment = {
-            name: value
-            for name, value in os.environ.items()
-            if not name.startswith(_RANK_PREFIXES) and name not in _RANK_NAMES
-        }
         with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-c", _PROGRAM, _ROOT, str(theirs.fileno())],
-                stdin=subprocess.PIPE,
-                stdout=2,  # A function's prints go to the log, and never into JSON on stdout.
-                pass_fds=[theirs.fileno()],
-                env={"PYTHONHASHSEED": "0", **environment},
-                start_new_session=True,
-            )
+            self._process = start_child("runtime.rewards.worker", theirs.fileno())
         for spec in self._specs:
             kwargs = self._kwargs if spec.takes_kwargs else {}
             load = {**asdict(spec), "reads_prompt": self._reads_prompt, "kwargs": kwargs}
@@ -146,9 +115,4 @@ class RewardWorker:
     def _kill(self) -> None:
         """Kills the worker's process group. Its guard does that if the worker is gone."""
         with self._lock:
-            if self._process.returncode is None:
-                with suppress(ProcessLookupError):
-                    os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait()
-            if self._process.stdin:
-                self._process.stdin.close()
+            kill_child(self._process)

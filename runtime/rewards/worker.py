@@ -4,26 +4,25 @@ Functions run on the main thread, so SIGALRM is theirs to use. All that it needs
 imported at the start, as a user's file may then take the names of our packages for its own.
 """
 
-import contextlib
 import json
 import os
-import random
 import signal
-import sys
-import traceback
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
+from runtime.rewards.child import (
+    describe_error,
+    handle_stop_signals,
+    outlast_stop_signals,
+    seed_generators,
+)
 from runtime.rewards.forks import ending_children
 from runtime.rewards.function import Function
 from runtime.rewards.imports import release_our_names
 
 
 def main(descriptor: int) -> None:
-    # Slurm sends these to all, and the job needs rewards to end its step. A fork may be stopped.
-    _handle_stop_signals(lambda *_: None)
-    os.register_at_fork(after_in_child=lambda: _handle_stop_signals(signal.SIG_DFL))
+    outlast_stop_signals()
     _die_with_parent(descriptor)
     os.set_inheritable(descriptor, False)
     parent = Connection(descriptor)
@@ -40,13 +39,13 @@ def main(descriptor: int) -> None:
             with ending_children():
                 reply = {"result": _serve(request, functions)}
         except BaseException as error:  # Also sys.exit, and the alarms of some time limits.
-            reply = {"error": _describe(error)}
+            reply = {"error": describe_error(error)}
         signal.alarm(0)  # One that a function left pending would hit the next sample.
         parent.send_bytes(json.dumps({"id": request["id"], **reply}).encode())
 
 
 def _serve(request: dict[str, Any], functions: list[Function]) -> Any:
-    _seed(request["seed"])
+    seed_generators(request["seed"])
     if "load" in request:
         functions.append(function := Function(**request["load"]))
         return {
@@ -55,32 +54,11 @@ def _serve(request: dict[str, Any], functions: list[Function]) -> Any:
     return functions[request["function"]](request["samples"], request["state"])
 
 
-def _seed(seed: int) -> None:
-    """Seeds the generators, so that scores are the same in any worker and after a resume."""
-    random.seed(seed)
-    if "numpy" in sys.modules:
-        sys.modules["numpy"].random.seed(seed)
-
-
-def _describe(error: BaseException) -> str:
-    """The error, with the frames of the user's code."""
-    ours = (str(Path(__file__).parent), "<frozen", contextlib.__file__)
-    report = traceback.TracebackException.from_exception(error)
-    frames = [frame for frame in report.stack if not frame.filename.startswith(ours)]
-    lines = [*report.format_exception_only(), *traceback.format_list(frames[-6:])]
-    return "".join(lines).rstrip()[:4000]
-
-
-def _handle_stop_signals(handler: Any) -> None:
-    for number in (signal.SIGTERM, signal.SIGUSR2):
-        signal.signal(number, handler)
-
-
 def _die_with_parent(descriptor: int) -> None:
     """A guard waits for the end of stdin, which only the parent holds, and then kills the process
     group. That works however the parent died, and while a function is stuck in C code."""
     if os.fork() == 0:
-        _handle_stop_signals(signal.SIG_IGN)
+        handle_stop_signals(signal.SIG_IGN)
         os.close(descriptor)
         os.read(0, 1)
         os.killpg(0, signal.SIGKILL)

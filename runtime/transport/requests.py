@@ -1,5 +1,6 @@
 """What the master and the workers tell each other. All of it travels as JSON."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,6 +15,17 @@ class RolloutId(NamedTuple):
         return f"{self.step}/{self.call}"
 
 
+class ToolUse(NamedTuple):
+    """An answer's use of tools so far. The fields' means over a batch are its metrics."""
+
+    tool_tokens: int
+    tool_turns: int
+    tool_calls: int
+    tool_errors: int
+    tool_overflow_share: int
+    tool_seconds: float
+
+
 class Advance(NamedTuple):
     """How far some answers of a rollout have got. As JSON it is a list."""
 
@@ -23,6 +35,9 @@ class Advance(NamedTuple):
     lengths: list[int]
     # 1 after an end token or a stop string.
     ended: list[int]
+    # With an environment, the prompts' lengths.
+    prompts: Sequence[int] = ()
+    tool_use: Sequence[ToolUse] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,7 @@
 """Gets one call its inputs, from the data and from the sample store."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -33,9 +34,12 @@ class BatchLoader:
         # By row of the batch, the row of the data.
         self._rows = dict(zip(rows, request.rows, strict=True))
 
+    def data_row(self, sample: int) -> int:
+        """The row of the data that a sample comes from."""
+        return self._rows[sample // self.call.samples_per_row]
+
     def data_rows(self) -> list[int]:
-        """The row of the data that each sample comes from."""
-        return [self._rows[sample // self.call.samples_per_row] for sample in self.sample_ids]
+        return [self.data_row(sample) for sample in self.sample_ids]
 
     def prompt(self, row: int) -> np.ndarray:
         """The prompt's tokens for a row of this batch."""
@@ -44,17 +48,19 @@ class BatchLoader:
 
     def units(self, samples: Samples) -> list[list[Unit]]:
         """This replica's part of each minibatch."""
-        each = self.call.samples_per_row
-        return [
+        minibatches = [
             make_units(
                 minibatch,
-                [len(samples.prompts[sample // each]) for sample in minibatch],
-                samples.lengths(minibatch),
-                each,
+                [len(samples.prompt(sample)) for sample in minibatch],
+                samples.full_lengths(minibatch),
+                self.call.samples_per_row,
                 whole_rows=self.whole_rows,
             )
             for minibatch in self.request.minibatches
         ]
+        if not self.call.prompts:
+            return minibatches
+        return [[replace(u, row=samples.prompt_id(u.samples[0])) for u in m] for m in minibatches]
 
     def samples(self, readers: Sequence[int], *, tokens_only: bool = False) -> Samples:
         """Fetches the call's keys. All `readers`, this rank among them, must ask for the same."""

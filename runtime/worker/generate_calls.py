@@ -9,19 +9,21 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from runtime.checkpoint.answers import Answers
+from runtime.data.episode import Episode
 from runtime.data.rows import Rows
 from runtime.data.text import TOKENIZER
 from runtime.distributed.mesh import Mesh
 from runtime.generation import sequence
 from runtime.generation.cuda_graphs import CudaGraphs
-from runtime.generation.engine import generate
+from runtime.generation.generate import generate
 from runtime.generation.stop_strings import StopStrings
 from runtime.kernels.sampling_params import SamplingParams
 from runtime.model.stage import Stage
 from runtime.transport.requests import Reply, Request, RolloutId
 from runtime.worker.batch_loader import BatchLoader
 from runtime.worker.rollout_store import RolloutStore
-from search.plan.graph import EXPERTS, GENERATED, Call
+from runtime.worker.tool_calls import ToolCalls
+from search.plan.graph import EPISODE, EXPERTS, PROMPT, SAMPLED, Call
 from search.plan.placement import Placement
 
 
@@ -39,9 +41,10 @@ class GenerateCalls:
     # For benchmarks: the lengths among which each answer's seed picks. Empty leaves them free.
     forced_lengths: Sequence[int]
     stop: Sequence[str] = ()
-    # Gets the tokens, by sample, of a share's answers that have just finished for good. It is
+    tools: ToolCalls | None = None
+    # Gets a share's answers that have just finished for good, with no experts yet. It is
     # called between rounds on the rank that keeps results, so it must return at once.
-    on_finished: Callable[[Call, BatchLoader, dict[int, np.ndarray]], None] | None = None
+    on_finished: Callable[[Call, BatchLoader, Answers], None] | None = None
     _cuda_graphs: dict[str, CudaGraphs] = field(default_factory=dict)
     # By the data's folder: its longest prompt, and the stop strings in its tokens.
     _of_data: dict[Path, tuple[int, StopStrings | None]] = field(default_factory=dict)
@@ -56,6 +59,8 @@ class GenerateCalls:
         graphs = self._cuda_graphs.setdefault(call.name, CudaGraphs(stage.mesh))
         share_of = {each: share for share in shares for each in by_step[share.request.step]}
         longest, stop = self._read_data(shares[0].folder) if shares else (0, None)
+        if self.tools and self.tools.has_environment:
+            longest = self.tools.prompt_room
         preemptions = generate(
             stage,
             sequences,
@@ -66,11 +71,12 @@ class GenerateCalls:
             stop=stop,
             max_prompt_tokens=longest,
             records=call.records,
+            tools=self.tools and self.tools.loop(stage.mesh, share_of, sampling.max_new_tokens),
         )
         if not stage.mesh.keeps_results:
             return Reply()
         advances = [
-            self.rollouts.put(RolloutId(step, call.name), _answers(own, records=call.records))
+            self.rollouts.put(RolloutId(step, call.name), _answers(own, call.outputs))
             for step, own in by_step.items()
         ]
         return Reply(advances=advances, totals={"preemptions": preemptions})
@@ -90,7 +96,8 @@ class GenerateCalls:
             return
         for share in dict.fromkeys(share_of[each] for each in finished):
             own = [each for each in finished if share_of[each] is share]
-            self.on_finished(share.call, share, _answers(own)["tokens"])
+            outputs = ["tokens", *[EPISODE] * bool(self.tools)]
+            self.on_finished(share.call, share, _answers(own, outputs))
 
     def _sequences(self, mesh: Mesh, share: BatchLoader) -> list[sequence.Sequence]:
         call, request, forced = share.call, share.request, self.forced_lengths
@@ -101,12 +108,14 @@ class GenerateCalls:
             if request.evaluating:
                 step, number = self.eval_noise(step, sample, call.samples_per_row)
             seed = sequence.sequence_seed(self.seed, step, call.name, number)
+            group = number // call.samples_per_row
             sequences.append(
                 sequence.Sequence(
                     sample=sample,
                     row=(request.step, row),
                     prompt=share.prompt(row),
                     seed=seed,
+                    reset_seed=sequence.sequence_seed(self.seed, step, "reset", group),
                     max_tokens=request.max_tokens,
                     forced_length=forced[seed % len(forced)] if forced else None,
                 )
@@ -114,14 +123,14 @@ class GenerateCalls:
         if call.name in request.holders:
             holders = dict(zip(share.sample_ids, request.holders[call.name], strict=True))
             key, readers = RolloutId(request.step, call.name), mesh.layout.replica(mesh.dp_rank)
-            begun = self.rollouts.fetch(key, holders, readers, GENERATED)
+            # All ranks need the tokens. The rest is only added to, where the results are kept.
+            outputs = ["tokens", "logprobs", *[SAMPLED] * bool(self.tools)]
+            begun = self.rollouts.fetch(key, holders, readers, outputs)
+            kept = [each for each in (EXPERTS, EPISODE) if each in call.outputs]
+            if kept and mesh.keeps_results:
+                begun |= self.rollouts.fetch(key, holders, [mesh.network.rank], kept)
             for each in sequences:
-                each.tokens = begun["tokens"][each.sample].tolist()
-                each.logprobs = begun["logprobs"][each.sample].tolist()
-            if call.records and mesh.keeps_results:
-                records = self.rollouts.fetch(key, holders, [mesh.network.rank], [EXPERTS])
-                for each in sequences:
-                    each.experts = records[EXPERTS][each.sample]
+                _restore(each, {output: column[each.sample] for output, column in begun.items()})
         return sequences
 
     def _sampling(self, call: Call, request: Request, vocab: int) -> SamplingParams:
@@ -133,10 +142,25 @@ class GenerateCalls:
         )
 
 
-def _answers(sequences: Sequence[sequence.Sequence], *, records: bool = False) -> Answers:
-    experts = {EXPERTS: {each.sample: each.experts for each in sequences}} if records else {}
-    return experts | {
-        "tokens": {each.sample: np.array(each.tokens, np.int32) for each in sequences},
-        "logprobs": {each.sample: np.array(each.logprobs, np.float32) for each in sequences},
-        "ended": {each.sample: np.array([each.ended]) for each in sequences},
-    }
+_OUTPUTS: dict[str, Callable[[sequence.Sequence], np.ndarray]] = {
+    "tokens": lambda each: np.array(each.tokens, np.int32),
+    "logprobs": lambda each: np.array(each.logprobs, np.float32),
+    "ended": lambda each: np.array([each.ended]),
+    EXPERTS: lambda each: each.experts,
+    SAMPLED: lambda each: each.sampled,
+    EPISODE: lambda each: Episode(**each.episode).pack(),
+    PROMPT: lambda each: each.prompt.astype(np.int32),
+}
+
+
+def _answers(sequences: Sequence[sequence.Sequence], outputs: Sequence[str]) -> Answers:
+    return {name: {each.sample: _OUTPUTS[name](each) for each in sequences} for name in outputs}
+
+
+def _restore(begun: sequence.Sequence, outputs: Mapping[str, np.ndarray]) -> None:
+    begun.tokens, begun.logprobs = outputs["tokens"].tolist(), outputs["logprobs"].tolist()
+    begun.experts = outputs.get(EXPERTS, begun.experts)
+    if SAMPLED in outputs:
+        begun.past_turns = outputs[SAMPLED].tobytes().rstrip(b"\1")
+    if EPISODE in outputs:
+        begun.episode = vars(Episode.unpack(outputs[EPISODE]))

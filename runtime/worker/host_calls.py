@@ -11,6 +11,7 @@ import numpy as np
 from conf.errors import InputError
 from runtime.algorithms.loading import Functions
 from runtime.algorithms.maths import ROUNDING
+from runtime.data.episode import Episode
 from runtime.journal import append_lines, sync_file
 from runtime.rewards.retokenize import Retokenizer
 from runtime.samples import Results, Samples
@@ -35,6 +36,9 @@ class HostCalls:
     retokenizers: Mapping[str, Retokenizer]
     # By the key of its score: a reward model's name in metrics and samples, and its weight.
     reward_models: Mapping[str, tuple[str, float]]
+    # The name of an environment whose `get_reward` is a part of the reward.
+    environment_reward: str | None
+    leaves_out_none: bool
     # The rows that a filter keeps.
     kept_rows: int
     # Where held-out answers go, if they are saved. They are too many to pass through the master.
@@ -86,7 +90,8 @@ class HostCalls:
 
     def _retokenize(self, loader: BatchLoader, samples: Samples, reply: Reply) -> Columns:
         retokenizer = self.retokenizers[loader.call.name]
-        texts = retokenizer.tokens(loader.folder, loader.data_rows(), _responses(samples))
+        episodes = list(samples.episodes().values())
+        texts = retokenizer.tokens(loader.folder, loader.data_rows(), _responses(samples), episodes)
         return {key: dict(enumerate(texts)) for key in loader.call.writes}
 
     def _reward(self, loader: BatchLoader, samples: Samples, reply: Reply) -> Columns:
@@ -94,36 +99,49 @@ class HostCalls:
         [key] = loader.call.writes
         call, main = loader.call, loader.call.response == RESPONSE
         reward = np.full(len(loader.sample_ids), 0 if call.reads else np.nan, np.float32)
-        of_models = {}
+        episodes, others = list(samples.episodes().values()), {}
         for part in call.reads:
             scores = np.concatenate(list(samples.columns[part].values()))
             name, weight = self.reward_models.get(part, (None, 1.0))
             reward += weight * scores if weight else 0
             if name and main:
-                of_models[name], reply.means[f"reward/{name}"] = scores, _finite_mean(scores)
+                others[name] = scores
+        if episodes and self.environment_reward:
+            scores = np.array([each.reward for each in episodes], np.float32)
+            reward = self._with_environment(reward, scores, alone=not call.reads)
+            others |= {self.environment_reward: scores} if main else {}
+        reply.means |= {f"reward/{name}": _finite_mean(each) for name, each in others.items()}
+        reward[[n for n, each in enumerate(episodes) if each.invalid]] = np.nan
         reward[~np.isfinite(reward)] = np.nan
-        if call.reads:
+        if has_parts := bool(call.reads or self.environment_reward):
             reply.means["reward" if main else key] = _finite_mean(reward)
-        if main and call.reads:
+        if main and has_parts:
             reply.totals["invalid_rewards"] = int(np.isnan(reward).sum())
         if main and not call.only_watches:
             reply.means["no_spread_share"] = _zero_std_groups(reward, call.samples_per_row)
         if main:
-            self._log(loader, samples, reward, of_models, reply)
+            self._log(loader, samples, episodes, reward, others, reply)
         return {key: dict(enumerate(reward[:, None]))}
+
+    def _with_environment(self, reward: np.ndarray, scores: np.ndarray, alone: bool) -> np.ndarray:
+        """None, which is NaN here, is left out of the sum, as a reward function's is."""
+        if alone:
+            return scores.copy()
+        return reward + (np.where(np.isnan(scores), 0, scores) if self.leaves_out_none else scores)
 
     def _log(
         self,
         loader: BatchLoader,
         samples: Samples,
+        episodes: list[Episode],
         reward: np.ndarray,
-        of_models: dict[str, np.ndarray],
+        others: dict[str, np.ndarray],
         reply: Reply,
     ) -> None:
         request, rows = loader.request, loader.data_rows()
         found = self.function_results.pop(request.step, FunctionResults())
-        scores = of_models | found.scores
-        parts = _responses(samples), reward, scores, found.extras
+        scores = others | found.scores
+        parts = _responses(samples), reward, scores, found.extras, episodes
         if not request.evaluating:
             reply.logged_samples = sample_lines(loader.folder, rows[:LOGGED_SAMPLES], *parts)
             return

@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Sequence
 
 from runtime.checkpoint.answers import Answers
-from runtime.transport.requests import Advance, RolloutId
+from runtime.data.episode import Episode
+from runtime.transport.requests import Advance, RolloutId, ToolUse
 from runtime.worker.sample_store import SampleStore
-from search.plan.graph import EXPERTS, GENERATED, Graph
+from search.plan.graph import EPISODE, PROMPT, SAMPLED, Graph
 
 
 class RolloutStore:
@@ -24,6 +25,8 @@ class RolloutStore:
             samples=list(answers["tokens"]),
             lengths=[len(each) for each in answers["tokens"].values()],
             ended=[int(each[0]) for each in answers["ended"].values()],
+            prompts=[len(each) for each in answers.get(PROMPT, {}).values()],
+            tool_use=[_tool_use(answers, sample) for sample in answers.get(EPISODE, ())],
         )
 
     def fetch(
@@ -37,10 +40,21 @@ class RolloutStore:
 
         By default it gives all of the call's outputs.
         """
-        recorded = [EXPERTS] if self._graph.calls[key.call].records else []
-        names = _own_keys(key.call, outputs or [*GENERATED, *recorded])
+        names = _own_keys(key.call, outputs or self._graph.calls[key.call].outputs)
         found = self._store.fetch(key.step, key.call, dict.fromkeys(names, holders), readers)
         return {output: found[name] for name, output in names.items()}
+
+
+def _tool_use(answers: Answers, sample: int) -> ToolUse:
+    episode = Episode.unpack(answers[EPISODE][sample])
+    return ToolUse(
+        tool_tokens=int((~answers[SAMPLED][sample]).sum()),
+        tool_turns=episode.turns,
+        tool_calls=episode.calls,
+        tool_errors=episode.errors,
+        tool_overflow_share=int(episode.overflowed),
+        tool_seconds=episode.seconds,
+    )
 
 
 def _own_keys(call: str, outputs: Iterable[str]) -> dict[str, str]:

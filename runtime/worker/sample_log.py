@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from runtime.data.episode import Episode
 from runtime.data.text import Text
 
 # Of a training step. An evaluation saves all.
@@ -34,6 +35,7 @@ def sample_lines(
     rewards: np.ndarray,
     scores: Mapping[str, np.ndarray],
     extras: Sequence[Mapping[str, Any]],
+    episodes: Sequence[Episode] = (),
 ) -> list[dict[str, Any]]:
     """A line for each of `rows`, which are by sample and index the data in `folder`."""
     text, lines = _text(folder), []
@@ -46,10 +48,19 @@ def sample_lines(
             "reward": float(rewards[n]),
             "scores": {name: each if math.isfinite(each) else None for name, each in own.items()},
         }
+        turns = _turns(episodes[n]) if episodes else {}
+        line |= turns
         for name, value in extras[n].items() if extras else ():
-            line[f"extra/{name}" if name in _NEVER_REPLACED else name] = value
+            line[f"extra/{name}" if name in (*_NEVER_REPLACED, *turns) else name] = value
         lines.append(line)
     return lines
+
+
+def _turns(episode: Episode) -> dict[str, Any]:
+    turns = {"messages": episode.messages, "tool_errors": episode.failed}
+    if not episode.prompt:
+        return turns
+    return turns | {"question": episode.prompt[-1]["content"], "prompt": episode.prompt_text}
 
 
 def _about(text: Text, row: int) -> dict[str, Any]:

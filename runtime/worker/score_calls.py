@@ -8,11 +8,13 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from functools import lru_cache
 from threading import Lock
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from runtime.checkpoint.answers import Answers
 from runtime.context import RunContext
+from runtime.data.episode import Episode
 from runtime.data.text import Text
 from runtime.rewards.batch import BatchCalls
 from runtime.rewards.pool import RewardPool, Scored
@@ -24,7 +26,7 @@ from runtime.worker.batch_loader import BatchLoader
 from runtime.worker.host_calls import ResultsByBatch
 from runtime.worker.sample_log import LOGGED_SAMPLES, FunctionResults
 from runtime.worker.sample_store import Columns
-from search.plan.graph import RESPONSE, Call, Kind
+from search.plan.graph import EPISODE, RESPONSE, Call, Kind
 from search.plan.reward_calls import has_weighted_model
 from search.plan.scorers import Scorers, work_metric
 
@@ -50,7 +52,7 @@ class BatchId(NamedTuple):
 
 def answer_sender(
     run: RunContext, transport: Transport
-) -> Callable[[Call, BatchLoader, dict[int, np.ndarray]], None] | None:
+) -> Callable[[Call, BatchLoader, Answers], None] | None:
     """`GenerateCalls.on_finished`: sends answers to their scorers, in one message for each."""
     graph, scorers = run.graph, Scorers.of(run.config)
     scoring = [call for call in graph.calls.values() if call.kind is Kind.REWARD_FUNCTIONS]
@@ -59,7 +61,7 @@ def answer_sender(
     def scorer_by_row(step: int) -> np.ndarray:
         return np.array(scorers.ranks)[scorers.places(run.batch_rows(step))]
 
-    def send(call: Call, share: BatchLoader, answers: dict[int, np.ndarray]) -> None:
+    def send(call: Call, share: BatchLoader, finished: Answers) -> None:
         batch, readers = (
             BatchId.of(share.request),
             [c for c in scoring if c.response in call.writes],
@@ -68,12 +70,20 @@ def answer_sender(
         # The last rounds also sample for a run that may be extended.
         if not names or batch.step > run.config.train.steps:
             return
+        answers = finished["tokens"]
         samples = np.array(list(answers))
         ranks = scorer_by_row(batch.step)[samples // call.samples_per_row]
         for rank in np.unique(ranks).tolist():
             own = samples[ranks == rank].tolist()
             lengths = [len(answers[n]) for n in own]
-            body = {"batch": batch, "calls": names, "samples": own, "lengths": lengths}
+            body: dict[str, Any] = {
+                "batch": batch,
+                "calls": names,
+                "samples": own,
+                "lengths": lengths,
+            }
+            if EPISODE in finished:
+                body["episodes"] = [vars(Episode.unpack(finished[EPISODE][n])) for n in own]
             tokens = np.concatenate([answers[n] for n in own], dtype=np.int32)
             transport.send([rank], "answers", body, tokens.tobytes())
 
@@ -89,7 +99,8 @@ class ScoreCalls:
         self._run, self._transport, self._by_batch = run, transport, by_batch
         self._scorers = Scorers.of(config)
         self._pool = RewardPool(config.reward, config.seed)
-        self._totals = RewardTotals(config.reward, has_reward_model=has_weighted_model(config))
+        always_scored = has_weighted_model(config) or bool(run.inputs.environment_reward)
+        self._totals = RewardTotals(config.reward, has_reward_model=always_scored)
         # The training data's, and then the held-out data's.
         self._texts = [Text(data.folder) for data in run.open_data()]
         self._lock = Lock()
@@ -106,20 +117,24 @@ class ScoreCalls:
             return
         batch, ends = BatchId(*body["batch"]), np.cumsum(body["lengths"][:-1], dtype=int)
         tokens = np.split(np.frombuffer(message.payload, np.int32), ends)
+        answers = dict(zip(body["samples"], tokens, strict=True))
+        given = zip(answers, body.get("episodes", ()), strict=False)
+        episodes = {sample: Episode(**fields) for sample, fields in given}
         with self._lock:
             for name in body["calls"]:
                 # The score action may have overtaken the message.
                 if name not in self._scored or batch > self._scored[name]:
-                    self._calls(name, batch).add(dict(zip(body["samples"], tokens, strict=True)))
+                    self._calls(name, batch).add(answers, episodes)
 
     def perform(self, loader: BatchLoader) -> tuple[Columns, Reply]:
         call, batch, rank = loader.call, BatchId.of(loader.request), self._transport.rank
-        answers = loader.samples([rank]).columns[call.response]
+        samples = loader.samples([rank])
         with self._lock:
             calls = self._calls(call.name, batch)
             del self._begun[call.name, batch]
             self._scored[call.name] = batch
-        results, seconds = calls.results(answers), calls.seconds
+        results = calls.results(samples.columns[call.response], samples.episodes())
+        seconds = calls.seconds
         if rank != self._run.host_rank:
             body = {"call": call.name, "results": list(map(vars, results)), "seconds": seconds}
             self._transport.send([self._run.host_rank], "scores", body)

@@ -2,6 +2,7 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from runtime.model.stage import Stage
 from runtime.rewards.padding import pad_token
 from runtime.rewards.retokenize import Retokenizer
 from runtime.training.skipped import zero_advantages
-from runtime.transport.mpi import Message, Transport
+from runtime.transport.mpi import MASTER, Message, Transport
 from runtime.transport.requests import Reply, Request
 from runtime.worker.batch_loader import BatchLoader
 from runtime.worker.checkpoint_io import CheckpointIO
@@ -31,6 +32,7 @@ from runtime.worker.model_registry import ModelRegistry
 from runtime.worker.rollout_store import RolloutStore
 from runtime.worker.sample_store import Columns, SampleStore
 from runtime.worker.score_calls import ScoreCalls, answer_sender
+from runtime.worker.tool_calls import ToolCalls
 from search.plan.graph import Call, HeadKind, Kind
 from search.plan.reward_calls import reward_weights
 from search.plan.schedule import Action, Lane, Verb
@@ -67,6 +69,9 @@ class Worker:
         self._model_calls = _model_calls(run, network, self._models, functions)
         self._generate_calls = _generate_calls(run, rollouts)
         self._generate_calls.on_finished = answer_sender(run, transport)
+        if run.inputs.tools:
+            on_beat = partial(transport.send, [MASTER], "tools")
+            self._generate_calls.tools = ToolCalls(run, self._rank, self._device.sizes, on_beat)
         keep, stored = run.config.checkpoint.keep, asdict(run.config)
         self._checkpoints = CheckpointIO(
             run.folder,
@@ -109,6 +114,8 @@ class Worker:
     def close(self) -> None:
         if self._score_calls:
             self._score_calls.close()
+        if self._generate_calls.tools:
+            self._generate_calls.tools.close()
 
     def _act(self, request: Request) -> Reply:
         self._store.forget(request.finished_step, request.step)
@@ -254,6 +261,8 @@ def _host_calls(run: RunContext, functions: Functions, results: ResultsByBatch) 
             key: (f"models.{model}", reward_weights(config)[model])
             for key, model in graph.reward_models.items()
         },
+        environment_reward=run.inputs.environment_reward,
+        leaves_out_none=config.reward.on_none != "invalid",
         kept_rows=config.train.batch_size,
         eval_samples=run.folder.eval_samples if config.eval.save_answers else None,
         function_results=results,

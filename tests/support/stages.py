@@ -68,7 +68,7 @@ def forward(weights, mesh, rows, outputs, most_tokens=4096):
 
 def sample(weights, mesh, prompts, each=1, cache_tokens=None, graphs=None, **sampling):
     from runtime.generation.cuda_graphs import CudaGraphs
-    from runtime.generation.engine import generate
+    from runtime.generation.generate import generate
     from runtime.generation.sequence import Sequence, sequence_seed
     from runtime.kernels.sampling_params import SamplingParams
     from runtime.model.stage import Stage

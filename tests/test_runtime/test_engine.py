@@ -12,7 +12,7 @@ from conf.compose import compose
 from runtime.distributed.mesh import Mesh
 from runtime.distributed.network import Network
 from runtime.generation.cuda_graphs import CudaGraphs
-from runtime.generation.engine import generate
+from runtime.generation.generate import generate
 from runtime.generation.model_runner import ModelRunner
 from runtime.generation.sequence import Sequence, sequence_seed
 from runtime.kernels import attention

@@ -12,7 +12,7 @@ from conf.compose import compose
 from conf.errors import InputError
 from runtime.checkpoint.manifest import Manifest, sampling_keys
 from runtime.generation.cuda_graphs import CudaGraphs
-from runtime.generation.engine import generate
+from runtime.generation.generate import generate
 from runtime.generation.sequence import Sequence
 from runtime.kernels.sampling_params import SamplingParams
 from runtime.model.stage import Stage

@@ -67,7 +67,7 @@ class TwoNodes:
     def finish(self, step, tokens):
         share = SimpleNamespace(request=Request(action="", step=step))
         answers = {n: np.array([token]) for n, token in tokens.items()}
-        self._send(self._run.graph.calls["actor_gen"], share, answers)
+        self._send(self._run.graph.calls["actor_gen"], share, {"tokens": answers})
 
     def score(self, step, tokens):
         for rank, node in enumerate(self._nodes):

@@ -17,7 +17,7 @@ from runtime.devices.device import Device
 from runtime.distributed.mesh import Mesh
 from runtime.distributed.network import Network
 from runtime.generation.cuda_graphs import CudaGraphs
-from runtime.generation.engine import generate
+from runtime.generation.generate import generate
 from runtime.generation.sequence import Sequence
 from runtime.inference import infer
 from runtime.kernel_check.choice import choose_kernels

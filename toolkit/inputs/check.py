@@ -1,6 +1,7 @@
 """Checks a run's models, data and rewards on the login node, before any job is queued."""
 
 from collections.abc import Collection
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 from conf.errors import InputError, warn
@@ -12,7 +13,7 @@ from runtime.data.tokenizer import has_tokenizer
 from runtime.folder import Inputs
 from runtime.rewards.retokenize import Retokenizer
 from search.estimate.problem import DataLengths, WithHeldOut
-from search.plan.graph import Graph, Kind
+from search.plan.graph import PROMPT, Graph, Kind
 from search.plan.graph_config import build_graph
 from search.plan.model.spec import ModelSpec
 from toolkit.inputs.adapters import warn_of_adapters
@@ -22,6 +23,7 @@ from toolkit.inputs.held_out_metrics import check_best_metric
 from toolkit.inputs.hub import Need
 from toolkit.inputs.models import TINY_MODELS, check_models, explaining_os_errors, find_model
 from toolkit.inputs.passes import with_steps
+from toolkit.inputs.tools import load_tools
 from toolkit.inputs.user_code import check_algorithm, check_rewards, load_rewards
 
 
@@ -49,15 +51,22 @@ def check_inputs(config: Config, keep_tied: Collection[str] = ()) -> Checked:
     check_algorithm(config, graph)
     find_model(config, graph.main_model, Need.CONFIG)
     _check_all_is_given(config, graph)
-    with load_rewards(config, graph) as workers:
+    with load_rewards(config, graph) as workers, ExitStack() as stack:
         models = check_models(config, graph, keep_tied)
         warn_of_adapters(config, graph, models)
         reader = DataReader(config, graph, models)
+        tools = stack.enter_context(load_tools(config, graph, reader))
+        environment_reward = tools.inputs.reward if tools else None
+        if tools and not environment_reward:
+            _check_has_reward(graph)
         rows = _read_rows(config, reader)
         data = next(iter(rows.values()))
         config = with_steps(config, data.order)
-        trials = {key: check_rewards(config, workers, each, key) for key, each in rows.items()}
-    check_best_metric(config, graph, rows.get("eval.path"), trials.get("eval.path", []))
+        trials = {
+            key: check_rewards(config, workers, each, key, tools) for key, each in rows.items()
+        }
+    held_out = rows.get("eval.path"), trials.get("eval.path", [])
+    check_best_metric(config, graph, *held_out, environment_reward)
     chat = any(each.summary.chat for each in rows.values())
     retokenize = bool(reader.other_reward_tokens) or (chat and reader.other_reward_template)
     # A reference that is another model's base is on record too, so that no resume can change it.
@@ -76,6 +85,7 @@ def check_inputs(config: Config, keep_tied: Collection[str] = ()) -> Checked:
         retokenize=retokenize or reward_reads_text(config),
         # Synthetic answers run to their full length, so that benchmarks compare.
         end_tokens=[] if config.data.path == SYNTHETIC else reader.end_tokens,
+        tools=tools.inputs if tools else None,
     )
     graph, cache = build_graph(config, retokenize=inputs.retokenize), cache_folder(config.cache_dir)
     for name in dict.fromkeys(graph.retokenized.values()) if chat else ():
@@ -126,7 +136,9 @@ def check_data_for_planning(config: Config) -> DataLengths | None:
     models = {name: find_model(config, name, Need.TOKENIZER) for name in graph.models}
     if not has_tokenizer(models[graph.main_model].folder):
         return None
-    rows = list(_read_rows(config, DataReader(config, graph, models)).values())
+    reader = DataReader(config, graph, models)
+    with load_tools(config, graph, reader):
+        rows = list(_read_rows(config, reader).values())
     return WithHeldOut(rows[0], rows[-1]) if config.eval.path else rows[0]
 
 
@@ -136,12 +148,8 @@ def _check_all_is_given(config: Config, graph: Graph) -> None:
             "data.path is not set. Name a file of prompts, completions or pairs; "
             "or set data.path=synthetic for a benchmark."
         )
-    rewards = (call for call in graph.calls.values() if call.kind is Kind.REWARD)
-    if any(not call.reads and not call.only_watches for call in rewards):
-        raise InputError(
-            f"{graph.name} needs a reward. Set reward.fn (FILE.py:NAME, or a built-in such as "
-            "gsm8k), models.reward.path, or both."
-        )
+    if not (config.generation.environment and graph.has(Kind.GENERATE)):
+        _check_has_reward(graph)
     synthetic = SYNTHETIC in (config.data.path, config.eval.path)
     if config.generation.stop and synthetic and graph.has(Kind.GENERATE):
         raise InputError(
@@ -159,6 +167,18 @@ def _check_all_is_given(config: Config, graph: Graph) -> None:
         warn(
             f"the model is the built-in `{path}`, which knows only the letters a to l. "
             f"Name yours with models.{main}.path."
+        )
+
+
+def _check_has_reward(graph: Graph) -> None:
+    rewards = (call for call in graph.calls.values() if call.kind is Kind.REWARD)
+    if any(not call.reads and not call.only_watches for call in rewards):
+        observed = any(PROMPT in call.writes.values() for call in graph.calls.values())
+        raise InputError(
+            f"{graph.name} needs a reward. Set reward.fn (FILE.py:NAME, or a built-in such as "
+            "gsm8k), models.reward.path, or both."
+            + " Or give the environment a method get_reward()."
+            * observed
         )
 
 

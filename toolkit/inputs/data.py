@@ -22,6 +22,7 @@ class DataReader:
     def __init__(self, config: Config, graph: Graph, models: dict[str, FoundModel]) -> None:
         self._config, self._graph, self._cache = config, graph, cache_folder(config.cache_dir)
         self._main = main = models[graph.main_model]
+        self.folder = main.folder
         own = None if config.data.path == SYNTHETIC else self._load(main)
         self._tokenizer = own and with_template(own, config.data.chat_template)
         self.end_tokens = find_end_tokens(main.folder, main.spec.vocab, self._tokenizer)

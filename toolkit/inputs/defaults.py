@@ -10,6 +10,7 @@ from conf.sections import Model
 from runtime.data.builtin import LETTERS, SYNTHETIC
 from runtime.data.entries import check_data_weights, hub_entry, read_entries
 from runtime.rewards.specs import RewardSpec, read_specs
+from runtime.tools.specs import with_absolute_tools
 from search.plan.graph import Kind
 from search.plan.graph_config import build_graph
 from search.plan.plan import NAMED_PLANS
@@ -41,13 +42,15 @@ def with_defaults(config: Config) -> Config:
     if not data.path and not config.train.steps:
         data = replace(data, path=held_out)
     lacks_reward = graph.has(Kind.REWARD) and not reward.fn and not graph.reward_models
-    if lacks_reward and data.path in (LETTERS, SYNTHETIC):
+    if lacks_reward and not config.generation.environment and data.path in (LETTERS, SYNTHETIC):
         reward = replace(reward, fn=data.path)
     functions = [str(_absolute_spec(spec)) for spec in read_specs(reward)]
+    config = _with_synthetic_lengths(replace(config, data=data))
     return replace(
-        _with_synthetic_lengths(replace(config, data=data)),
+        config,
         models={role: _with_absolute_paths(model) for role, model in models.items()},
         data=replace(data, chat_template=_absolute(data.chat_template, "plain")),
+        generation=with_absolute_tools(config.generation),
         eval=replace(config.eval, path=held_out),
         reward=replace(reward, fn=functions[0] if len(functions) == 1 else functions or None),
         plan=str(_absolute(config.plan, *NAMED_PLANS)),

@@ -19,7 +19,11 @@ _ROOT = Path(runtime.__file__).parents[1]
 
 
 def check_best_metric(
-    config: Config, graph: Graph, rows: Rows | None, trials: list[dict[str, Any]]
+    config: Config,
+    graph: Graph,
+    rows: Rows | None,
+    trials: list[dict[str, Any]],
+    environment_reward: str | None = None,
 ) -> None:
     """`trials` show what the reward functions return beside their scores, and what they log."""
     if not (metric := config.checkpoint.keep_best) or not config.train.steps:
@@ -28,7 +32,9 @@ def check_best_metric(
         raise InputError(
             f"checkpoint.keep_best={metric} names a held-out metric, and eval.path is not set."
         )
-    names = _reward_metrics(config, graph) if any(c.reads for c in graph.main_rewards) else []
+    rewarded = environment_reward or any(call.reads for call in graph.main_rewards)
+    names = _reward_metrics(config, graph) if rewarded else []
+    names += [f"reward/{environment_reward}"] * bool(environment_reward)
     if graph.evaluated & set(graph.trained.values()):
         names += _loss_metrics(config, graph)
     names += ["response_length", *["cut_off_share"] * graph.has(Kind.GENERATE)]

@@ -103,6 +103,8 @@ def _of_generation(config: Config, graph: Graph) -> Iterator[Rule]:
         if config.data.path not in (None, SYNTHETIC):
             names.append("generation.max_new_tokens")
         yield f"{graph.name} generates nothing", names
+    if not (config.generation.has_tools and graph.has(Kind.GENERATE)):
+        yield "this run has no tools", _tagged(Tag.TOOLS)
     if config.workload.force_lengths:
         yield "workload.force_lengths decides where answers end", ["generation.stop"]
     if not config.largest_sampler.temperature:
@@ -136,7 +138,8 @@ def _of_rewards(config: Config, graph: Graph) -> Iterator[Rule]:
     if not graph.has(Kind.REWARD):
         yield f"{graph.name} uses no reward", ["reward.", "workload.reward_seconds"]
     if not config.reward.fn:
-        yield "reward.fn is not set", _tagged(Tag.REWARD_FN)
+        in_use = ["reward.on_error", "reward.try_first"] * bool(config.generation.environment)
+        yield "reward.fn is not set", [n for n in _tagged(Tag.REWARD_FN) if n not in in_use]
     if not config.models["reward"].path:
         yield "models.reward.path is not set", ["reward.model_weight"]
     if all(spec.kind != "classifier" for spec in read_specs(config.reward)):
@@ -187,7 +190,8 @@ def _of_the_job(config: Config, graph: Graph) -> Iterator[Rule]:
     if cluster.launcher == "local":
         yield "the ranks start on this machine; cluster=slurm submits", _tagged(Tag.SLURM)
     if cluster.device == "cpu":
-        yield "cluster.device is cpu", _tagged(Tag.CUDA)
+        in_use = ["runtime.deterministic"] * config.generation.has_tools
+        yield "cluster.device is cpu", [n for n in _tagged(Tag.CUDA) if n not in in_use]
     else:
         yield "cluster.device is cuda", ["runtime.count_tensors"]
     if not cluster.search_job:

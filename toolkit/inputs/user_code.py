@@ -2,7 +2,7 @@
 
 import ast
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
@@ -19,9 +19,15 @@ from runtime.data.text import Text
 from runtime.rewards.answers import is_words
 from runtime.rewards.arguments import check_kwargs, check_no_column
 from runtime.rewards.builtin import ANSWER_COLUMNS, expected_answers
-from runtime.rewards.function import BATCH_ARGUMENTS, TRL_ARGUMENTS, VERL_ARGUMENTS
+from runtime.rewards.function import (
+    BATCH_ARGUMENTS,
+    ENVIRONMENTS,
+    TRL_ARGUMENTS,
+    VERL_ARGUMENTS,
+    Sample,
+)
 from runtime.rewards.imports import PACKAGES
-from runtime.rewards.pool import argument_names, describe, make_samples
+from runtime.rewards.pool import argument_names, describe, make_samples, with_episode
 from runtime.rewards.process import CallError, RewardWorker, by_process
 from runtime.rewards.specs import RewardSpec, metric_names, read_specs, read_weights
 from runtime.rewards.trainer_state import trainer_state
@@ -30,6 +36,7 @@ from search.plan.reward_calls import has_weighted_model
 from toolkit.inputs.hub import Need
 from toolkit.inputs.inherited import check_extra_keys
 from toolkit.inputs.models import locate
+from toolkit.inputs.tools import ToolTrial
 
 
 def check_algorithm(config: Config, graph: Graph) -> None:
@@ -132,7 +139,11 @@ def load_rewards(config: Config, graph: Graph) -> Iterator[dict[RewardSpec, Rewa
 
 
 def check_rewards(
-    config: Config, workers: dict[RewardSpec, RewardWorker], rows: Rows, key: str
+    config: Config,
+    workers: dict[RewardSpec, RewardWorker],
+    rows: Rows,
+    key: str,
+    tools: ToolTrial | None = None,
 ) -> list[dict[str, Any]]:
     """Checks that the functions work on the data that the config key `key` names.
 
@@ -140,12 +151,14 @@ def check_rewards(
     """
     alone = len(workers) == 1 and not has_weighted_model(config)
     for spec, worker in workers.items():
-        _check_columns(spec, worker.signatures()[spec], rows, key, config.reward.kwargs)
+        _check_columns(spec, worker.signatures()[spec], rows, key, config)
         if spec.checks_answers:
             _check_truths(spec, rows, key, every=alone or config.reward.on_none == "invalid")
     trials, specs = [], read_specs(config.reward) if workers and config.reward.try_first else []
+    tries = specs or (tools and config.reward.try_first)
+    samples = [_made_up(rows, row, tools) for row in rows.part_starts] if tries else []
     for spec, name in zip(specs, metric_names(specs), strict=True):
-        replies = [_try(config, spec, workers[spec], rows, row) for row in rows.part_starts]
+        replies = [_try(config, spec, workers[spec], rows, sample) for sample in samples]
         scores = (each["score"] for reply in replies if reply for each in reply["scores"])
         if not spec.checks_answers and all(replies) and all(map(math.isnan, scores)):
             warn(
@@ -157,18 +170,20 @@ def check_rewards(
 
 
 def _check_columns(
-    spec: RewardSpec, signature: dict[str, Any], rows: Rows, key: str, kwargs: Collection[str]
+    spec: RewardSpec, signature: dict[str, Any], rows: Rows, key: str, config: Config
 ) -> None:
-    columns = argument_names(rows.summary.columns)
+    columns, kwargs = argument_names(rows.summary.columns), config.reward.kwargs
+    environments = [ENVIRONMENTS] if config.generation.environment else []
     check_no_column(kwargs, columns, key)
     offered = {
-        "trl": {*TRL_ARGUMENTS, *columns},
+        "trl": {*TRL_ARGUMENTS, *environments, *columns},
         "verl": {*VERL_ARGUMENTS, *columns},
         "verl_batch": {*BATCH_ARGUMENTS},
     }[signature["form"]]
     for name in signature["required"]:
         if name not in offered and name not in kwargs:
             advice = " Rename the truth's column." if name in ANSWER_COLUMNS else ""
+            advice += " Set generation.environment." * (name == ENVIRONMENTS)
             raise InputError(
                 f"reward.fn={spec} needs the argument {name}, and {key} has no such column. Its "
                 f"other columns: {', '.join(rows.summary.columns) or 'none'}."
@@ -214,14 +229,19 @@ def _check_truths(spec: RewardSpec, rows: Rows, key: str, *, every: bool) -> Non
         )
 
 
-def _try(
-    config: Config, spec: RewardSpec, worker: RewardWorker, rows: Rows, row: int
-) -> dict[str, Any] | None:
-    """The reply to one call on the row, or None if it fails. The answer is the ground truth."""
+def _made_up(rows: Rows, row: int, tools: ToolTrial | None) -> Sample:
+    """A sample whose answer is the row's ground truth."""
     text = Text(rows.folder)
     [sample] = make_samples(text, [row], [[]])
     completion = [*expected_answers(sample["columns"]), "42"][0]
     sample |= {"completion": completion, "ids": text.encode(completion)}
+    return with_episode(sample, tools.episode(rows, row, completion)) if tools else sample
+
+
+def _try(
+    config: Config, spec: RewardSpec, worker: RewardWorker, rows: Rows, sample: Sample
+) -> dict[str, Any] | None:
+    """The reply to one call on the sample, or None if it fails."""
     one_by_one = worker.signatures()[spec]["form"] == "verl" or spec.kind == "classifier"
     samples = [sample] * (1 if one_by_one else config.generation.samples_per_prompt)
     state = trainer_state(config, len(rows), 0)

@@ -17,6 +17,7 @@ from runtime.data.rows import Rows
 from runtime.folder import Inputs
 from runtime.model.peft_files import ADAPTER_CONFIG
 from runtime.rewards.specs import read_specs
+from runtime.tools.specs import tool_files
 
 Sources = dict[str, str]
 
@@ -115,8 +116,9 @@ def _fingerprints(folder: Path, config: str, with_weights: bool) -> tuple[str, s
 
 
 def _code_files(config: Config) -> set[Path]:
-    """The reward functions' files and the algorithm's, with those that they import beside them."""
+    """The files of rewards, tools and the algorithm, with those that they import beside them."""
     names = [spec.source for spec in read_specs(config.reward) if spec.kind in ("file", "module")]
+    names += tool_files(config.generation)
     roots, waiting = [Path.cwd(), *map(Path, sys.path)], []
     for name in [*names, str(config.algorithm["module"]), *function_files(config.algorithm)]:
         found = (path for root in roots for path in _module_files(root.absolute(), name))
@@ -125,7 +127,7 @@ def _code_files(config: Config) -> set[Path]:
     beside = [(path, path.parent) for path in waiting]
     while beside:
         path, root = beside.pop()
-        if path not in files:
+        if path not in files and path.is_file():
             files.add(path)
             beside += [(each, root) for each in _imported_files(path, root)]
     return files

@@ -23,7 +23,7 @@ from toolkit.run_folder.state import RunState
 # The keys that may hold a path. A launch stores it as an absolute one.
 _PATH_KEYS = re.compile(
     r".*\.(lora_)?path|data\.chat_template|(reward|algorithm\.calls\..*)\.fn"
-    r"|algorithm\.module|plan|profile|cache_dir"
+    r"|generation\.(tools|environment)|algorithm\.module|plan|profile|cache_dir"
 )
 
 
@@ -95,7 +95,8 @@ def _with_moved_paths(key: str, value: Any, old_place: str, run: Run) -> Any:
     if isinstance(value, list):
         return [_with_moved_paths(key, each, old_place, run) for each in value]
     # A function is FILE.py:NAME, and a reward may be classifier:MODEL[:LABEL].
-    form = r"(classifier:)?(/.*?)(:[^:/]*)?" if key.endswith(".fn") else r"()(/.*)()"
+    is_code = key.endswith((".fn", ".tools", ".environment"))
+    form = r"(classifier:)?(/.*?)(:[^:/]*)?" if is_code else r"()(/.*)()"
     if not (_PATH_KEYS.fullmatch(key) and (found := re.fullmatch(form, str(value)))):
         return value
     before, path, after = found.groups("")
