@@ -1,6 +1,7 @@
 """What the processes that run a user's code share: reward workers, and those of tools."""
 
 import contextlib
+import logging
 import os
 import random
 import signal
@@ -72,6 +73,12 @@ def seed_generators(seed: int) -> None:
     random.seed(seed)
     if "numpy" in sys.modules:
         sys.modules["numpy"].random.seed(seed)
+
+
+def do_without_torch() -> None:
+    """transformers then takes torch for absent, and starts in a quarter of the time."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    logging.getLogger("transformers").addFilter(lambda each: "PyTorch was" not in str(each.msg))
 
 
 def describe_error(error: BaseException) -> str:

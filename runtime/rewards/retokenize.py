@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -42,7 +43,7 @@ class Retokenizer:
     ) -> list[np.ndarray]:
         """Each sample's whole text. One that is over the model's positions loses its start."""
         text = self._texts[Path(data_folder)]
-        samples = zip(rows, responses, episodes or [None] * len(rows), strict=True)
+        samples = zip_longest(rows, responses, episodes)
         encoded = (self._encode(text, *sample) for sample in samples)
         return [np.array(self._tokenizer.shorten(e, self._positions), np.int64) for e in encoded]
 

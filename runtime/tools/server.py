@@ -3,7 +3,6 @@
 import asyncio
 import json
 import socket
-import sys
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +13,7 @@ import msgspec
 from conf.errors import InputError
 from runtime.data.chat import with_template
 from runtime.data.tokenizer import SETTINGS, load_tokenizer
-from runtime.rewards.child import LOAD_SECONDS, outlast_stop_signals
+from runtime.rewards.child import LOAD_SECONDS, do_without_torch, outlast_stop_signals
 from runtime.tools.episodes import Episodes
 from runtime.tools.messages import ServerSettings, TurnRequest
 from runtime.tools.pool import MAX_LINE, ToolError, ToolPool
@@ -26,8 +25,7 @@ _BEAT_SECONDS = 1.0
 
 def main(descriptor: int) -> None:
     outlast_stop_signals()
-    # transformers then takes torch for absent, and starts in a quarter of the time.
-    sys.modules["torch"] = None  # type: ignore[assignment]
+    do_without_torch()
     with suppress(ConnectionError):
         asyncio.run(_Server().run(socket.socket(fileno=descriptor)))
 

@@ -2,13 +2,13 @@
 
 import asyncio
 import inspect
-import sys
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from types import MethodType
 from typing import Any
 
+from runtime.rewards.child import do_without_torch
 from runtime.rewards.environments import snapshot
 from runtime.rewards.imports import import_file
 
@@ -42,7 +42,7 @@ class Toolbox:
 
     def describe(self) -> dict[str, Any]:
         """The tools' JSON schemas. The worker is of no further use, as it can import no torch."""
-        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+        do_without_torch()
         from transformers.utils.chat_template_utils import get_json_schema
 
         schemas = []

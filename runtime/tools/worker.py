@@ -71,10 +71,10 @@ def _work(toolbox: Toolbox, server: socket.socket) -> None:
     handle_stop_signals(lambda *_: None)
     server.set_inheritable(False)
     # A tool's own child must neither answer nor keep the socket open once the worker has died.
-    os.register_at_fork(after_in_child=lambda: server.fileno() < 0 or os.close(server.detach()))
+    os.register_at_fork(after_in_child=server.close)
     with suppress(ConnectionError):
         server.sendall(b"%d\n" % os.getpid())
-        for line in server.makefile("rb"):
+        for line in open(server.fileno(), "rb", closefd=False):  # noqa: SIM115
             job, seed, arguments = json.loads(line)
             try:
                 seed_generators(seed)

@@ -59,6 +59,7 @@ class GenerateCalls:
         graphs = self._cuda_graphs.setdefault(call.name, CudaGraphs(stage.mesh))
         share_of = {each: share for share in shares for each in by_step[share.request.step]}
         longest, stop = self._read_data(shares[0].folder) if shares else (0, None)
+        limit = sampling.max_new_tokens
         if self.tools and self.tools.has_environment:
             longest = self.tools.prompt_room
         preemptions = generate(
@@ -71,7 +72,7 @@ class GenerateCalls:
             stop=stop,
             max_prompt_tokens=longest,
             records=call.records,
-            tools=self.tools and self.tools.loop(stage.mesh, share_of, sampling.max_new_tokens),
+            tools=self.tools.loop(stage.mesh, share_of, limit) if self.tools else None,
         )
         if not stage.mesh.keeps_results:
             return Reply()

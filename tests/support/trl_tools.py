@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 
 def trl_episode(model, tools, messages, turns, *, limit, max_turns=None, first=None, **variables):
-    """The prompt's ids, and the answer's ids, mask and messages. `first` is the first turn parsed."""
+    """The prompt's ids, and the answer's ids, mask and messages. `first` is turn 0, parsed."""
     from transformers import AutoTokenizer
     from trl import GRPOTrainer
     from trl import chat_template_utils as templates

@@ -1,4 +1,4 @@
-"""Whole runs with tools: the plan and the tools' timing change nothing, and no loss sees a result."""
+"""Whole runs with tools: plans and the tools' timing change nothing, and no loss sees a result."""
 
 import shutil
 from itertools import groupby
@@ -45,7 +45,7 @@ class Case:
 
 @pytest.fixture(scope="module")
 def plain(ranks, tmp_path_factory):
-    return Case(ranks, tmp_path_factory.mktemp("plain"), {"train.kl_coef": 0})
+    return Case(ranks, tmp_path_factory.mktemp("plain"), {})
 
 
 @pytest.fixture(scope="module")
