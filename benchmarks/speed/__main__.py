@@ -5,7 +5,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from benchmarks.speed import against_trl, calls, links, master, plans, scaling, staleness
+from benchmarks.speed import against_trl, calls, links, master, plans, scaling, staleness, tools
 from benchmarks.speed.bench import Bench
 
 PARTS = {
@@ -16,6 +16,7 @@ PARTS = {
     "scaling": scaling.measure,
     "plans": plans.measure,
     "staleness": staleness.measure,
+    "tools": tools.measure,
 }
 
 

@@ -1,6 +1,7 @@
 """The engine's bookkeeping, with no model: a cache of token ids stands in for keys and values."""
 
 from dataclasses import replace
+from random import Random
 
 import numpy as np
 from hypothesis import given
@@ -16,10 +17,10 @@ from search.plan.sizes import SIZES
 SMALL = replace(SIZES["cpu"], block_size=4, round_steps=3, max_num_seqs=6)
 
 
-def scheduler_of(sequences, limit, cache_tokens, sizes=SMALL):
+def scheduler_of(sequences, limit, cache_tokens, sizes=SMALL, parks=False):
     capacity = cache_blocks(sequences, sizes.block_size, cache_tokens)
     blocks = BlockManager(capacity, sizes.block_size)
-    scheduler = Scheduler(blocks, SamplingParams(max_new_tokens=limit), sizes)
+    scheduler = Scheduler(blocks, SamplingParams(max_new_tokens=limit), sizes, parks=parks)
     for each in sequences:
         scheduler.add(each)
     return scheduler, blocks
@@ -83,6 +84,48 @@ def test_every_sequence_reads_its_own_tokens_from_the_cache(prompts, cache_token
     for each in sequences:
         assert len(each.tokens) == min(each.max_tokens, each.forced_length)
         assert each.ended == (each.forced_length <= each.max_tokens)
+
+
+@given(st.lists(st.integers(1, 20), min_size=1, max_size=4), st.integers(1, 150), st.integers())
+def test_parked_sequences_go_on_from_their_cache_or_are_prefilled_again(prompts, tokens, seed):
+    random, away = Random(seed), {}
+    sequences = [
+        Sequence(sample=n, row=n // 3, prompt=np.arange(prompts[n // 3]) + 100 * (n // 3), seed=0)
+        for n in range(3 * len(prompts))
+    ]
+    for each in sequences:
+        each.max_tokens, each.forced_length = 30, random.randint(1, 8)
+    scheduler, blocks = scheduler_of(sequences, 30, tokens, parks=True)
+    cache, writes = np.full(blocks.num_blocks * 4, np.nan), 0
+
+    def more(each, count):
+        return [-100 * each.sample - len(each.tokens) - n for n in range(count)]
+
+    for now in range(5000):
+        for each in [each for each, due in away.items() if due == now]:
+            each.add_results(more(each, random.randint(1, 6)))
+            each.forced_length = len(each.tokens) + random.randint(1, 8)
+            (scheduler.resume if each.remaining > 0 else scheduler.release)(each)
+            del away[each]
+        if not (away or scheduler.has_unfinished):
+            break
+        work = scheduler.schedule()
+        for each, start, stop in work.prefills:
+            cache[slots(each, start, stop)] = each.token_ids(start, stop)
+            writes += stop - start
+        for source, target in work.copies:
+            cache[target * 4 :][:4] = cache[source * 4 :][:4]
+        new = [more(each, work.steps) for each in work.sequences]
+        for each, own in zip(work.sequences, new, strict=True):
+            ids, start = [*each.prompt, *each.tokens, *own], each.num_prefilled
+            assert cache[slots(each, 0, start)].tolist() == ids[:start]
+            stop = start + min(work.steps, each.remaining)
+            cache[slots(each, start, stop)] = ids[start:stop]
+        left = scheduler.postprocess(new, [[]] * len(new))
+        away |= {each: now + random.choice([1, 2, 40]) for each in left if each.ended}
+    assert all(each.remaining <= 0 for each in sequences)
+    assert blocks.num_free == blocks.num_blocks - 1
+    assert scheduler.preemptions or writes <= sum(len(s.prompt) + 30 for s in sequences)
 
 
 def test_answers_that_all_reach_the_limit_are_not_preempted_again_and_again():

@@ -29,3 +29,11 @@ def test_smollm2_learns_to_write_short_definitions(tmp_path, name):
     launch(*example, f"run_dir={tmp_path}", cwd=ROOT)
     scores = [line["reward"] for line in lines(tmp_path / "eval.jsonl")]
     assert scores[0] < 0.3 and scores[-1] > 0.85
+
+
+@pytest.mark.soak
+def test_smollm2_learns_to_look_rooms_up(tmp_path):
+    example = ("--config-dir", "examples/room_numbers", "--config-name", "rooms")
+    launch(*example, f"run_dir={tmp_path}", cwd=ROOT)
+    scores = [line["reward"] for line in lines(tmp_path / "eval.jsonl")]
+    assert scores[0] < 0.5 and scores[-1] > 0.85
