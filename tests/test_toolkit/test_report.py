@@ -99,6 +99,13 @@ def test_markup_stays_text_in_a_failed_run_whose_last_lines_are_half_written(run
     assert "step 4 of 4" in page.inner_text("body")
 
 
+def test_a_samples_control_characters_are_shown_as_their_pictures(tmp_path):
+    run = logged_run(tmp_path, {}, [{"reward": 1}])
+    write_lines(run.samples, [{"step": 1, "prompt": "a\0b", "completion": "\x1b[0m\tc\n\0"}])
+    page = write_report(run.path).read_text()
+    assert "\0" not in page and ">a␀b<" in page and ">␛[0m\tc\n␀<" in page
+
+
 @pytest.mark.parametrize(
     ("absent", "says"),
     [

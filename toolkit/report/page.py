@@ -11,6 +11,9 @@ from conf.files import write_atomically
 from search.advice import gigabytes
 from toolkit.terminal.text import amount, duration, spell_value
 
+# HTML allows no control characters but white space, so Unicode's pictures of them stand in.
+_CONTROL_PICTURES = {code: 0x2400 + code for code in range(32) if chr(code) not in "\t\n\r"}
+
 
 def _figure(value: Any) -> str:
     """A logged value, which need not be a number."""
@@ -42,7 +45,7 @@ def write_page(template: str, page: dict[str, Any], folder: Path, output: Path |
     html = _templates().get_template(template).render(page, folder=folder, written=written)
     output = output or folder / "report.html"
     try:
-        write_atomically(output, html.encode(errors="replace").decode())
+        write_atomically(output, html.translate(_CONTROL_PICTURES).encode(errors="replace").decode())
     except OSError as error:
         raise InputError(
             f"{output} cannot be written: {error.strerror}. Name another file with --output."
