@@ -167,6 +167,92 @@ def test_a_runs_page_leads_with_warnings_and_shows_its_own_metrics_sets_and_answ
     assert f"verdict: {MARKUP}" in training.inner_text()
 
 
+TOOLS = {"generation": {"tools": ["tools.py:add"]}}
+
+
+def turn(content, *calls, **more):
+    functions = [{"name": name, "arguments": arguments} for name, arguments in calls]
+    more |= (
+        {"tool_calls": [{"type": "function", "function": f} for f in functions]} if calls else {}
+    )
+    return {"role": "assistant", "content": content, **more}
+
+
+def result(name, content):
+    return {"role": "tool", "name": name, "content": content}
+
+
+def episode(messages, errors=()):
+    line = {"step": 1, "prompt": "Why?", "completion": "The whole text."}
+    return line | {"messages": messages, "tool_errors": errors}
+
+
+def test_an_answer_that_called_tools_is_shown_turn_by_turn(tmp_path, show):
+    run = logged_run(tmp_path, TOOLS, [{"reward": 1}], [{"step": 1, "reward": 1}])
+    calls = ("add", {"a": 1, "b": [2, "3"]}), (MARKUP, {MARKUP: f"x\n  {MARKUP}"})
+    messages = [
+        turn("", *calls, reasoning_content=MARKUP),
+        *(result("add", MARKUP), result(MARKUP, "No such tool.")),
+        *(turn("Once more.", ("add", {})), result("add", "6"), turn(MARKUP)),
+    ]
+    for path in (run.samples, run.eval_samples):
+        write_lines(path, [episode(messages, [2]) | {"verdict": "fine"}])
+    held_out, training = show(write_report(run.path)).locator(".samples").all()
+    for table in (held_out, training):
+        kinds, texts = (table.locator(f"li > {tag}").all_inner_texts() for tag in ("span", "div"))
+        assert list(zip(kinds, map(str.strip, texts), strict=True)) == [
+            ("reasoning", MARKUP),
+            ("call", 'add\na: 1\nb: [2, "3"]'),
+            ("call", f"{MARKUP}\n{MARKUP}: x\n  {MARKUP}"),
+            ("result", f"add {MARKUP}"),
+            ("error", f"{MARKUP} No such tool."),
+            *(("assistant", "Once more."), ("call", "add"), ("result", "add 6")),
+            ("assistant", MARKUP),
+        ]
+        assert table.locator(".soft").all_inner_texts() == ["verdict: fine"]
+
+
+@pytest.mark.parametrize(("rounds", "says"), [(1, "99,010 characters"), (50, "111 turns, calls")])
+def test_long_results_and_conversations_keep_their_ends_and_leave_the_page_small(
+    tmp_path, rounds, says
+):
+    run, long = logged_run(tmp_path, TOOLS, [{"reward": 1}]), f"BEGIN{'x' * 100_000}FINIS"
+    empty = write_report(run.path).stat().st_size
+    called = [turn("y" * 5000, ("z" * 5000, {"code": "y" * 5000})), result("add", long)]
+    write_lines(run.samples, [episode([*called * rounds, turn("It is 42.")])])
+    page = write_report(run.path).read_text()
+    assert len(page) - empty < 16_000
+    assert all(text in page for text in ("BEGINx", "xFINIS", says, ">It is 42.<"))
+
+
+@pytest.mark.parametrize("keys", [{}, TOOLS], ids=["no tools", "tools since a later step"])
+def test_a_logged_column_that_has_the_name_of_a_conversations_field_stays_a_column(tmp_path, keys):
+    odd = [3, None, "text", {"role": "tool"}, [], [1], [[]], [{}], [{"role": "user"}]]
+    odd += [[turn("", tool_calls=calls)] for calls in (1, "ab", [{}], [{"function": []}])]
+    samples = [episode(each) for each in odd] + [episode([turn("A")], each) for each in (1, "a")]
+    samples += [episode([turn("A judge's answer.")])] * (not keys)
+    write_lines((run := logged_run(tmp_path, keys, [{"reward": 1}])).samples, samples)
+    page = write_report(run.path).read_text()
+    for text in (">The whole text.<", ">messages: ", ">tool_errors: "):
+        assert page.count(text) == len(samples)
+
+
+def test_tools_are_charted_under_learning_and_their_time_under_speed(tmp_path, monkeypatch):
+    drawn = []
+    monkeypatch.setattr(run_charts, "curves", drawn.append)
+    names = ("tool_calls", "tool_errors", "tool_seconds", "longest_tool_seconds", "step_seconds")
+    metrics = [dict.fromkeys((*names, "reward"), n) | {"tool_overflow_share": 0} for n in (1, 2, 3)]
+    page = write_report(logged_run(tmp_path / "with", TOOLS, metrics).path).read_text()
+    assert "tool_overflow_share" not in page
+    write_report(logged_run(tmp_path / "without", {}, [{"step_seconds": 1}] * 3).path)
+    assert [[panel.title for panel in panels] for panels in drawn] == [
+        ["tool_calls", "tool_errors"],
+        ["step_seconds", "tool_seconds"],
+        ["step_seconds"],
+    ]
+    assert drawn[1][1].lines == {name: {2: 2, 3: 3} for name in ("mean", "longest")}
+
+
 @pytest.mark.parametrize(
     ("metrics", "evaluations", "sections"),
     [

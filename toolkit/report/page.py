@@ -20,7 +20,7 @@ def _figure(value: Any) -> str:
     return amount(value) if isinstance(value, int | float) else spell_value(value)
 
 
-def _ends(text: str, length: int) -> str:
+def ends(text: str, length: int) -> str:
     """A long text without its middle: an answer's result is at its end."""
     if len(text) <= length:
         return text
@@ -45,7 +45,9 @@ def write_page(template: str, page: dict[str, Any], folder: Path, output: Path |
     html = _templates().get_template(template).render(page, folder=folder, written=written)
     output = output or folder / "report.html"
     try:
-        write_atomically(output, html.translate(_CONTROL_PICTURES).encode(errors="replace").decode())
+        write_atomically(
+            output, html.translate(_CONTROL_PICTURES).encode(errors="replace").decode()
+        )
     except OSError as error:
         raise InputError(
             f"{output} cannot be written: {error.strerror}. Name another file with --output."
@@ -61,7 +63,7 @@ def _templates() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {"spell": spell_value, "ends": _ends}
+    templates.filters |= {"spell": spell_value, "ends": ends}
     for name, write in _FORMATS.items():
         templates.filters[name] = lambda value, write=write: "–" if value is None else write(value)
     return templates

@@ -16,14 +16,19 @@ from toolkit.run_folder.scores import HEADLINES, Score, Scores, headline, scores
 _USUAL = (
     *("reward", "accuracy", "margin", "kl", "loss", "critic_loss", "grad_norm", "entropy"),
     *("clip_share", "response_length", "cut_off_share"),
+    *("tool_turns", "tool_calls", "tool_errors", "tool_tokens", "tool_overflow_share"),
     *("expert_load_max", "idle_expert_share", "router_aux_loss"),
 )
+# The section on speed draws these, by their labels.
+TOOL_TIMES = {"mean": "tool_seconds", "longest": "longest_tool_seconds"}
 _NOT_LEARNING = re.compile(
     "step|format|(predicted_)?step_seconds|tokens_per_second|peak_memory_gb|realloc_bytes|seconds/.*"
+    f"|{'|'.join(TOOL_TIMES.values())}"
 )
 # Counts of what went wrong, which say nothing while they are zero.
 _FAULTS = re.compile(
     r"reward_(invalid|failed|none)_share|invalid_rewards|.*skipped_updates|preemptions|staleness"
+    "|tool_errors|tool_overflow_share"
 )
 _PASS_AT = re.compile(r"pass@(\d+)")
 _MAX_PANELS, _MAX_SETS_DRAWN, _MAX_COLUMNS = 60, 12, 7

@@ -21,7 +21,7 @@ from toolkit.planning.timeline import Span, predicted_spans, traced_spans
 from toolkit.report import run_charts, samples, step
 from toolkit.report.page import write_page
 from toolkit.report.run_charts import Panel
-from toolkit.report.run_learning import learning
+from toolkit.report.run_learning import TOOL_TIMES, learning
 from toolkit.run_folder.health import learning_warnings
 from toolkit.run_folder.metrics import Line, highest, read_journal, series, since, typical
 from toolkit.run_folder.run import Run
@@ -50,6 +50,7 @@ def _page(run: Run) -> dict[str, Any]:
     if not (config and (run.plan.exists() or lines or evaluations)):
         return page
     plan, profile = run.stored_plan() or Plan(calls={}), read_intact(run.profile, Profile.load)
+    tools = config.generation.has_tools
     return {
         **page,
         "config": config,
@@ -57,8 +58,8 @@ def _page(run: Run) -> dict[str, Any]:
         "hardware": profile.hardware if profile else config.cluster.device,
         "steps_done": state.step,
         **learning(config, lines, evaluations, comparable),
-        "samples": samples.training_samples(run.samples, lines),
-        "held_out_samples": samples.held_out_samples(run.eval_samples, evaluations),
+        "samples": samples.training_samples(run.samples, lines, tools=tools),
+        "held_out_samples": samples.held_out_samples(run.eval_samples, evaluations, tools=tools),
         "trains": config.train.steps > 0,
         **(_speed(run, config, plan, profile, lines) if config.train.steps else {}),
     }
@@ -159,6 +160,8 @@ def _pace(lines: Sequence[Line], predicted: Prediction) -> str | None:
     rate = series(lines[1:], "tokens_per_second")
     panels = [Panel(title="step_seconds", lines={"measured": pace, "predicted": ends})]
     panels += [Panel(title="tokens_per_second", lines={"measured": rate})] * bool(rate)
+    in_tools = {label: series(lines[1:], name) for label, name in TOOL_TIMES.items()}
+    panels += [Panel(title="tool_seconds", lines=in_tools)] * any(in_tools.values())
     return run_charts.curves(panels)
 
 

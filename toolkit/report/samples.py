@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from toolkit.report.conversation import CONVERSATION_FIELDS, conversation
 from toolkit.run_folder.metrics import Line, grouped, read_journal
 from toolkit.terminal.text import spell_value
 
@@ -46,15 +47,15 @@ class ShownStep:
         return sum(len(question.answers) for question in self.questions)
 
 
-def training_samples(path: Path, metrics: Sequence[Line]) -> list[ShownStep]:
+def training_samples(path: Path, metrics: Sequence[Line], *, tools: bool) -> list[ShownStep]:
     """A few steps from the first to the newest, the newest first."""
     last, gaps = len(metrics) - 1, _TRAINING_STEPS - 1
     wanted = {metrics[last * n // gaps]["step"] for n in range(_TRAINING_STEPS) if metrics} or {1}
     steps = grouped(_answers(path, wanted), lambda line: line["step"])
-    return [_step(steps[step], len(steps[step])) for step in sorted(steps, reverse=True)]
+    return [_step(steps[step], len(steps[step]), tools) for step in sorted(steps, reverse=True)]
 
 
-def held_out_samples(path: Path, evaluations: Sequence[Line]) -> list[ShownStep]:
+def held_out_samples(path: Path, evaluations: Sequence[Line], *, tools: bool) -> list[ShownStep]:
     """The first questions of each set, at the newest evaluation and at the first."""
     wanted = {line["step"] for line in (*evaluations[:1], *evaluations[-1:])}
     saved, kept = Counter[int](), []
@@ -66,7 +67,7 @@ def held_out_samples(path: Path, evaluations: Sequence[Line]) -> list[ShownStep]
             seen[row] += 1
             kept += [line] * (seen[row] <= _ANSWERS_TO_A_QUESTION)
     steps = grouped(kept, lambda line: line["step"])
-    return [_step(steps[step], saved[step]) for step in sorted(steps, reverse=True)]
+    return [_step(steps[step], saved[step], tools) for step in sorted(steps, reverse=True)]
 
 
 def _answers(path: Path, steps: Collection[int]) -> Iterator[Line]:
@@ -74,17 +75,8 @@ def _answers(path: Path, steps: Collection[int]) -> Iterator[Line]:
     return (line for line in whole if line["step"] in steps)
 
 
-def _step(lines: list[Line], saved: int) -> ShownStep:
-    answers = [
-        {
-            "text": line["completion"],
-            "reward": line.get("reward"),
-            "scores": line["scores"] if isinstance(line.get("scores"), dict) else {},
-            "extras": {name: value for name, value in line.items() if name not in _OWN_FIELDS},
-            "line": line,
-        }
-        for line in lines
-    ]
+def _step(lines: list[Line], saved: int, tools: bool) -> ShownStep:
+    answers = [_answer(line, tools) for line in lines]
     rows = grouped(answers, lambda answer: _row(answer["line"])).values()
     return ShownStep(
         step=lines[0]["step"],
@@ -93,6 +85,20 @@ def _step(lines: list[Line], saved: int) -> ShownStep:
         has_reward=any("reward" in line for line in lines),
         saved=saved,
     )
+
+
+def _answer(line: Line, tools: bool) -> Line:
+    # Without tools, `messages` is a column that a reward function has logged.
+    parts = conversation(line) if tools else []
+    own = _OWN_FIELDS.union(CONVERSATION_FIELDS) if parts else _OWN_FIELDS
+    return {
+        "text": line["completion"],
+        "conversation": parts,
+        "reward": line.get("reward"),
+        "scores": line["scores"] if isinstance(line.get("scores"), dict) else {},
+        "extras": {name: value for name, value in line.items() if name not in own},
+        "line": line,
+    }
 
 
 def _question(line: Line, answers: list[Line]) -> ShownQuestion:
