@@ -11,23 +11,37 @@ from pathlib import Path
 import pytest
 
 from conf.errors import InputError
+from conf.files import FORMAT
 from conf.schema import Config
 from runtime.data.rows import Rows
 from tests.support.data import Workspace, chat, save_rows
-from tests.support.launches import launch, stand_in, toolkit
+from tests.support.launches import document, launch, stand_in, toolkit
 from tests.support.runs import lines
 from tests.support.shared import ROOT
+from toolkit import export
 from toolkit.launch import main
 from toolkit.lifecycle.supervisor import supervise
 from toolkit.run_folder.run import Run
 
+STORED = sorted((ROOT / "tests/stored").iterdir())
 
-@pytest.mark.parametrize("stored", sorted((ROOT / "tests/stored").iterdir()), ids=lambda p: p.name)
+
+def test_every_format_up_to_todays_has_a_stored_run():
+    written = {each.name: document(each / "run/inputs.json").get("format") for each in STORED}
+    assert written == {f"format-{number}": number for number in range(1, FORMAT + 1)}
+
+
+@pytest.mark.parametrize("stored", STORED, ids=lambda p: p.name)
 def test_a_stored_run_opens_and_goes_on_as_it_would_have(tmp_path, stored):
     shutil.copytree(stored, tmp_path, dirs_exist_ok=True)
     keys = [*(tmp_path / "keys.txt").read_text().split(), "profile=run/profile.json"]
     assert "finished at step 2 of 2" in toolkit("status", "run", cwd=tmp_path).stdout
     toolkit("report", "run", cwd=tmp_path)
+    sections = re.findall("<h2>(.*)</h2>", (tmp_path / "run/report.html").read_text())
+    assert {"Learning", "Held-out evaluation", "Training samples", "Speed"} <= set(sections)
+    assert export.main([str(tmp_path / "run")]) == 0
+    exported, own = (tmp_path / "run" / each / "actor" for each in ("exports/step-2", "export"))
+    assert (exported / "model.safetensors").read_bytes() == (own / "model.safetensors").read_bytes()
     priced = toolkit("plan", *keys, "plan=run/plan.yaml", "json=true", cwd=tmp_path)
     assert json.loads(priced.stdout)["calls"]["actor_train"]["pp"] == 2
 
@@ -38,6 +52,14 @@ def test_a_stored_run_opens_and_goes_on_as_it_would_have(tmp_path, stored):
     for ours, theirs in zip(resumed, unbroken, strict=True):
         for name in ("step", "reward", "kl", "kl_coef", "grad_norm", "critic_loss"):
             assert ours[name] == pytest.approx(theirs[name], rel=1e-3, abs=1e-5), name
+
+
+@pytest.mark.parametrize("stored", STORED, ids=lambda p: p.name)
+def test_a_stored_run_is_resumed_without_its_keys(tmp_path, stored, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(stored, tmp_path, dirs_exist_ok=True))
+    keys = [*standing_in(tmp_path), "profile=datasheet", "train.steps=3"]
+    assert main(["--resume", "run", *keys]) == 0
+    assert "Resuming from step 2" in capsys.readouterr().out
 
 
 @pytest.fixture
