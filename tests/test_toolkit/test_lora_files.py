@@ -392,6 +392,18 @@ def test_keys_that_cannot_work_are_refused_by_name(keys, pattern):
         check({f"models.{k}": v for k, v in {"actor.lora_rank": 2, **keys}.items()})
 
 
+@pytest.mark.parametrize(
+    ("keys", "rank"),
+    [("", 4), ("actor.path=tiny", 4), ("reward.path=tiny", 0), ("reward.lora_rank=8", 8)],
+)
+def test_the_actors_rank_draws_a_warning_only_where_a_reward_model_does_not_take_it(keys, rank):
+    keys = [f"models.{key}" for key in ("actor.lora_rank=4", *keys.split())]
+    config = with_defaults(compose(["algorithm=rm", *keys]))
+    idle = [each.split(" has no effect")[0] for each in unused_keys(config, build_graph(config))]
+    assert config.models["reward"].lora_rank == rank
+    assert idle == ["models.actor.lora_rank"] * (rank != 4)
+
+
 def test_lora_keys_without_a_rank_draw_a_warning():
     config = with_defaults(compose(["algorithm=sft", "models.actor.lora_alpha=8"]))
     assert unused_keys(config, build_graph(config)) == [

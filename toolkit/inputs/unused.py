@@ -12,6 +12,7 @@ from runtime.rewards.specs import read_specs
 from search.plan.graph import RESPONSES_PER_ROW, Graph, Kind
 from search.plan.plan import NAMED_PLANS, Plan
 from toolkit.inputs.inherited import lost_settings
+from toolkit.inputs.models import TINY
 
 # Why keys are idle, and their names. A name that ends in a dot is a section.
 Rule = tuple[str, list[str]]
@@ -80,16 +81,17 @@ def _tagged(tag: Tag) -> list[str]:
 
 def _of_models(config: Config, graph: Graph) -> Iterator[Rule]:
     paths = {model: config.models[model].path for model in graph.models}
+    actor, main = config.models["actor"], config.models[graph.main_model]
     for model in config.models:
-        # A model without a path of its own starts from the actor's.
-        lends = model == "actor" and {None, config.models["actor"].path} & set(paths.values())
+        # A model without a path of its own starts from the actor's, which by default is tiny.
+        lends = model == "actor" and {None, actor.path or TINY} & set(paths.values())
         if model not in graph.roles and not lends:
             yield f"{graph.name} has no {model} model in this run", [f"models.{model}."]
         if model not in graph.trained:
             yield f"{graph.name} does not train that model", [f"models.{model}.lr"]
         if not config.models[model].lora_rank:
             yield f"models.{model}.lora_rank is 0", [f"models.{model}.{n}" for n in LORA_KEYS]
-    if "actor" not in graph.models and not graph.adapted:
+    if "actor" not in graph.models and main.lora_rank != actor.lora_rank:
         yield f"{graph.name} trains the {graph.main_model}", ["models.actor.lora_rank"]
     # An lr that equals it may be `${train.lr}`.
     if all(config.models[m].lr not in (None, config.train.lr) for m in graph.trained):
