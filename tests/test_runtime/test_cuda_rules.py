@@ -8,8 +8,6 @@ import torch.distributed as dist
 from runtime.algorithms import sft
 from runtime.algorithms.batch import Mean
 from runtime.distributed.group import Group
-from runtime.distributed.mesh import Mesh
-from runtime.distributed.network import Network
 from runtime.distributed.region import Region
 from runtime.errors import AlgorithmError
 from runtime.generation.cuda_graphs import CudaGraphs
@@ -24,6 +22,7 @@ from search.plan.batching import micro_batches
 from search.plan.model.reading import read_spec
 from search.plan.placement import Layout
 from tests.support import models, stages, traffic
+from tests.support.fake_backend import fake_world, meta_mesh
 from tests.support.fake_cuda import OnlyMeta
 from tests.support.runs import at, difference, train
 
@@ -81,15 +80,8 @@ def test_the_replay_holds_an_all_to_all_to_its_sizes_and_its_order():
     "sampling", [{"top_k": 5, "top_p": 0.9, "min_new_tokens": 2}, {"temperature": 0}]
 )
 def test_a_decode_round_reads_no_value_and_makes_no_host_tensor(folder, sampling):
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
-    device, layout = stages.local_mesh().device, Layout(tp=2)
-    dist.init_process_group("cpu:fake,meta:fake", rank=0, world_size=2, store=FakeStore())
-    try:
-        device.place, device.backend = torch.device("meta"), "fake"
-        network = Network(device, 0, 2)
-        network.connect(layout.collective_groups(trains=False))
-        mesh = Mesh(network, layout)
+    with meta_mesh(Layout(tp=2)) as mesh:
+        device, layout = mesh.device, mesh.layout
         stage = Stage(Weights(read_spec(folder), layout, 0, device), mesh)
         answers = [Sequence(sample=0, row=0, prompt=np.array([1, 4]), seed=1, block_table=[1])]
         settings = SamplingParams(max_new_tokens=8, end_tokens=(2,), **sampling)
@@ -102,8 +94,6 @@ def test_a_decode_round_reads_no_value_and_makes_no_host_tensor(folder, sampling
         assert [each.shape for each in batch.tokens] == [(2,)] * 3
         with pytest.raises(RuntimeError, match="meta"):
             batch.tokens[0][0].item()
-    finally:
-        dist.destroy_process_group()
 
 
 def test_bf16_logits_are_not_rounded(folder):
@@ -121,17 +111,12 @@ def test_bf16_logits_are_not_rounded(folder):
 @pytest.mark.parametrize("row_parallel", [False, True])
 @pytest.mark.parametrize("tp", [1, 2])
 def test_a_bf16_weights_gradient_is_never_rounded(tp, row_parallel):
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
     x, grad = torch.randn(50, 7).bfloat16().requires_grad_(), torch.randn(50, 5).bfloat16()
     weight = torch.randn(5, 7).bfloat16().requires_grad_()
     weight.grad_dtype, weight.grad = torch.float32, torch.zeros(5, 7)
-    dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
-    try:
+    with fake_world(2):
         group, device = Group(range(tp), 0, dist.group.WORLD), stages.local_mesh().device
         Linear(weight, None, Region(group), device, row_parallel=row_parallel)(x).backward(grad)
-    finally:
-        dist.destroy_process_group()
     torch.testing.assert_close(weight.grad, grad.float().t() @ x.float())
 
 

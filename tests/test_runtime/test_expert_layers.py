@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-import torch.distributed as dist
 
 from conf.compose import compose
 from conf.schema import Config
@@ -11,7 +10,6 @@ from conf.sections import Train
 from runtime import bootstrap
 from runtime.algorithms import sft
 from runtime.distributed.mesh import Mesh
-from runtime.distributed.network import Network
 from runtime.generation.cuda_graphs import CudaGraphs
 from runtime.generation.model_runner import DecodeBatch, ModelRunner
 from runtime.kernels.sampling_params import SamplingParams
@@ -24,6 +22,7 @@ from search.plan.placement import Layout, Placement
 from search.plan.plan import load_plan
 from tests.support import models, stages, traffic
 from tests.support.data import save_rows
+from tests.support.fake_backend import meta_mesh
 from tests.support.fake_cuda import OnlyMeta
 from tests.support.parity import ROWS, assert_matches, reference
 from tests.support.runs import at, difference, train
@@ -153,16 +152,9 @@ def test_a_collapsed_router_takes_no_more_memory_than_predicted(ranks, tmp_path,
 
 
 def test_a_decode_round_under_tp_and_ep_reads_no_value():
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
     spec = read_spec(SHAPES / "tiny-moe")
-    device, layout = stages.local_mesh().device, Layout(dp=2, ep=2, tp=2)
-    dist.init_process_group("cpu:fake,meta:fake", rank=0, world_size=4, store=FakeStore())
-    try:
-        device.place, device.backend = torch.device("meta"), "fake"
-        network = Network(device, 0, 4)
-        network.connect(layout.collective_groups(trains=False))
-        mesh = Mesh(network, layout)
+    with meta_mesh(Layout(dp=2, ep=2, tp=2)) as mesh:
+        device, layout = mesh.device, mesh.layout
         stage, settings = (
             Stage(Weights(spec, layout, 0, device), mesh),
             SamplingParams(max_new_tokens=8),
@@ -173,8 +165,6 @@ def test_a_decode_round_under_tp_and_ep_reads_no_value():
             runner.run_round([batch], 1)  # As before a capture.
             with traffic.recording() as log, OnlyMeta():
                 runner.run_round([batch], 1)
-    finally:
-        dist.destroy_process_group()
     over_ep = [name for name, members, _ in log if members == (0, 2)]
     assert over_ep == ["all_gather_into_tensor", "reduce_scatter_tensor"] * len(spec.layers)
 

@@ -16,6 +16,7 @@ from runtime.distributed.network import PATIENCE, Network
 from search.plan.groups import call_groups, large_collectives, loading_groups
 from search.plan.plan import Plan
 from tests.support import stages, traffic
+from tests.support.fake_backend import fake_world
 from tests.support.models import save_tiny
 from tests.support.planning import on_h100
 from tests.support.runs import at, train
@@ -40,8 +41,6 @@ def planned(algorithm, size):
 @contextmanager
 def faked(rank, size, per_node=8, backend="nccl"):
     """One rank of a large job. `log` has its traffic; the other lists, what it made and ended."""
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
     device, new_group, destroy = (
         stages.local_mesh().device,
         dist.new_group,
@@ -61,20 +60,16 @@ def faked(rank, size, per_node=8, backend="nccl"):
         seen.destroyed.append(group and dist.get_process_group_ranks(group))
         destroy(group)
 
-    dist.init_process_group("cpu:fake,meta:fake", rank=rank, world_size=size, store=FakeStore())
-    try:
-        with (
-            patch.object(dist, "split_group", autospec=True, side_effect=split),
-            patch.object(dist, "new_group", wraps=new_group) as seen.new_group,
-            patch.object(dist, "destroy_process_group", destroyed),
-            traffic.recording() as seen.log,
-        ):
-            device.place, device.backend = torch.device("meta"), backend
-            device.limit_memory = lambda: seen.limited_at.append(len(seen.log))
-            yield Network(device, rank, size, devices_per_node=per_node), seen
-    finally:
-        if dist.is_initialized():
-            destroy()
+    with (
+        fake_world(size, rank),
+        patch.object(dist, "split_group", autospec=True, side_effect=split),
+        patch.object(dist, "new_group", wraps=new_group) as seen.new_group,
+        patch.object(dist, "destroy_process_group", destroyed),
+        traffic.recording() as seen.log,
+    ):
+        device.place, device.backend = torch.device("meta"), backend
+        device.limit_memory = lambda: seen.limited_at.append(len(seen.log))
+        yield Network(device, rank, size, devices_per_node=per_node), seen
 
 
 @pytest.mark.parametrize(("algorithm", "size"), PLANS)
