@@ -95,6 +95,8 @@ class Timeline:
                     not (ended[begin] >> number & 1 or ended[number] >> end & 1)
                     for begin, end in lives
                 )
+            if self.actions[filler].verb is Verb.RELOAD:  # It fills the buffer that was offloaded.
+                held[:, column] = held[:, column] > 0
         return held
 
 

@@ -119,16 +119,25 @@ def test_the_timeline_has_the_pace_and_the_copies_of_a_long_run(drawn):
     pace = max(times[a.name, 90][1] - times[a.name, 30][1] for a in actions) / 60
     assert timeline.run(seconds, seconds, None).step_seconds == pytest.approx(pace, rel=5e-3)
     for column, filler in enumerate(actions[n] for n in timeline.fillers):
-        if filler.verb == "reallocate":
-            later = actions[actions.index(filler) :] + actions
-            copy = filler.model, filler.layout
-            freer = next(a for a in later if a.frees_copy and (a.model, a.layout) == copy)
-            lives = [(times[filler.name, s][0], times[freer.name, s][1]) for s in range(12)]
-            for row, action in enumerate(actions):
-                for step in range(9) if set(action.devices) & set(filler.layout.devices) else ():
-                    start, end = times[action.name, step]
-                    alive = sum(first < end and start < last for first, last in lives)
-                    assert alive <= timeline.held[row, column]
+        later, reloads = actions[actions.index(filler) :] + actions, filler.verb == "reload"
+        freers = (a for a in later if (a.verb == "offload" if reloads else a.frees_copy))
+        freer = next(a for a in freers if (a.model, a.layout) == (filler.model, filler.layout))
+        lives = [(times[filler.name, s][0], times[freer.name, s][1]) for s in range(12)]
+        for row, action in enumerate(actions):
+            for step in range(9) if set(action.devices) & set(filler.layout.devices) else ():
+                start, end = times[action.name, step]
+                during = [(first, last) for first, last in lives if first < end and start < last]
+                at_once = (sum(a <= moment < b for a, b in during) for moment, _ in during)
+                alive = max(at_once, default=0) if reloads else len(during)
+                assert alive <= timeline.held[row, column]
+
+
+def test_a_model_that_leaves_and_comes_back_during_one_call_is_counted_once():
+    problem = on_h100("algorithm=grpo cluster.devices_per_node=1")
+    staying = predict(problem).peak_memory_gb
+    for prefetch in range(4):
+        moving = predict(problem, ref_inf=at(offload=True, prefetch=prefetch)).peak_memory_gb
+        assert moving <= staying
 
 
 @cache
