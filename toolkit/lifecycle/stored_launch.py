@@ -50,6 +50,7 @@ def resumed_config(run_dir: str, overrides: Sequence[str], config_dirs: Sequence
     values = _stored_values(stored, run, old_place)
     others = [each for each in overrides if each.lstrip("+") != f"algorithm={name}"]
     config = compose_on(values, others, config_dirs)
+    # The launch checks this too, but `with_defaults` already reads the base of a `lora_path`.
     check_bases_remain(config, run)
     config = with_defaults(config)
     fork = config.from_checkpoint and os.path.abspath(os.path.expanduser(config.from_checkpoint))
