@@ -109,7 +109,8 @@ def assert_same_result(run, expected, models, weights=1e-5, steps=(2, 3)):
         return [(each["step"], each["prompt"], each["completion"]) for each in samples]
 
     assert text(run.samples) == text(expected.samples)
-    for name in {"loss", "grad_norm", "reward", "kl", "entropy"} & expected.metrics[0].keys():
+    logged = {name for name, value in expected.metrics[0].items() if value is not None}
+    for name in {"loss", "grad_norm", "reward", "kl", "entropy"} & logged:
         assert run.column(name) == pytest.approx(expected.column(name), rel=1e-4, abs=1e-5), name
     for model in models:
         for step in steps:
