@@ -1,13 +1,17 @@
 """The built-in forms of a tool call, as `response_template`s for transformers' parser."""
 
+import re
 from typing import Any
 
 Template = dict[str, Any]
 
 
-def built_in_forms(end: str) -> dict[str, Template]:
-    """By name. `end` is a pattern for the model's end tokens."""
-    return {"Qwen 2.5 and 3": _tagged(end), "Llama 3.1": _bare(end)}
+def built_in_forms(end: str, header: str) -> dict[str, Template]:
+    """By name. `end` is a pattern for the model's end tokens, and `header` opens its turns."""
+    # Of a turn's prefix only what follows the last header is read, as `<think>`. With no match
+    # the parser would read all of it, and take a prompt or a result for the model's words.
+    anchor = {"start_anchor_pattern": rf"(?s)\A(?:.*{re.escape(header)}|.*)"}
+    return {"Qwen 2.5 and 3": _tagged(end) | anchor, "Llama 3.1": _bare(end) | anchor}
 
 
 def _tagged(end: str) -> Template:
@@ -39,6 +43,4 @@ def _bare(end: str) -> Template:
 def _template(**fields: Template) -> Template:
     calls = fields["tool_calls"]
     calls["transform"] = {"type": "function", "function": calls.get("transform", "{content}")}
-    # The role's name, and whatever closes its header. A prompt may go on, as with `<think>`.
-    anchor = r"assistant(?:<\|[a-z_]+\|>)?\n+"
-    return {"defaults": {"role": "assistant"}, "start_anchor_pattern": anchor, "fields": fields}
+    return {"defaults": {"role": "assistant"}, "fields": fields}

@@ -87,7 +87,7 @@ class TurnFormat:
 
     def _find_form(self, own: Template | None) -> Template:
         """The form that reads a call back as the chat template writes it."""
-        forms = {"own": own} if own else built_in_forms(self._end.pattern)
+        forms = {"own": own} if own else built_in_forms(self._end.pattern, self._header())
         turn = _calling(self._schemas[0]["function"]["name"])
         conversation = Conversation([_QUESTION, turn], self._schemas, {})
         for form in forms.values():
@@ -109,6 +109,15 @@ class TurnFormat:
             "response_template to tokenizer_config.json, or set data.chat_template to a template "
             "with one of those forms."
         )
+
+    def _header(self) -> str:
+        """What the template writes between a message and the model's reasoning or answer."""
+        try:
+            text, _ = self.prompt([_QUESTION], {})
+        except RowError:
+            return ""
+        after = text.rpartition(_QUESTION["content"])[2]
+        return self._end.split(after)[-1].partition("<think>")[0].lstrip()
 
     def _check_results(self) -> None:
         name = self._schemas[0]["function"]["name"]

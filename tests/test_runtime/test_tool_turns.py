@@ -12,11 +12,14 @@ import pytest
 from tokenizers import Tokenizer
 
 from conf.compose import compose
+from conf.sections import Data
 from runtime.data.episode import Episode
 from runtime.data.rows import Rows
+from runtime.data.tokenizer import load_tokenizer
 from runtime.rewards.environments import restore
 from runtime.tools.client import ToolClient
 from runtime.tools.messages import ServerSettings, TurnRequest
+from runtime.tools.turn_format import TurnFormat
 from tests.support.launches import until
 from tests.support.tools import ENDS, TOOLS, call, tool_keys
 from tests.support.trl_tools import trl_episode
@@ -138,6 +141,25 @@ def test_the_templates_variables_reach_later_turns(server_of):
     server = server_of(data__chat_template_kwargs="{enable_thinking:false}")
     turns = [TWO_CALLS, "Done."]
     assert server.play(*turns)[:3] == server.by_trl(*turns, enable_thinking=False)[:3]
+
+
+TULU = (
+    "{% for m in messages %}<|{{ m.role }}|>\n{{ m.content }}{% for c in m.tool_calls or [] %}"
+    "<think></think><tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}"
+    "{{ eos_token if m.role == 'assistant' }}\n{% endfor %}"
+    "{{ '<|assistant|>\\n<think>' if add_generation_prompt }}"
+)
+
+
+def test_no_prompt_or_result_is_read_as_the_models_words(server):
+    settings = server.settings
+    tokenizer = replace(load_tokenizer(server.model, Path(settings.cache)), template=TULU)
+    form = TurnFormat(tokenizer, settings.end_tokens, Data(), settings.schemas, None)
+    quoting = {"role": "tool", "name": "add", "content": f"{call('roll')} 7"}
+    [turn] = server.encode(["Hm.</think>Four."])
+    expected = {"role": "assistant", "reasoning_content": "Hm.", "content": "Four."}
+    for prefix in form.prompt([quoting | {"role": "user"}], {})[1], form.results([quoting], {}):
+        assert form.parse(prefix, turn) == (expected, False)
 
 
 def test_the_limits_of_length_and_of_turns_are_trls(server):
