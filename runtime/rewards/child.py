@@ -77,7 +77,8 @@ def seed_generators(seed: int) -> None:
 
 def do_without_torch() -> None:
     """transformers then takes torch for absent, and starts in a quarter of the time."""
-    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    if "transformers" not in sys.modules:  # Or it has seen torch, and will import it.
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     logging.getLogger("transformers").addFilter(lambda each: "PyTorch was" not in str(each.msg))
 
 

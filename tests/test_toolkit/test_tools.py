@@ -78,6 +78,12 @@ def test_what_cannot_work_is_refused_by_name(check, keys, message):
 
 
 @soak
+def test_a_file_of_tools_may_import_transformers(check, tmp_path):
+    (tmp_path / "tools.py").write_text("import transformers" + TOOLS)
+    assert len(check().inputs.tools.schemas) == 2
+
+
+@soak
 def test_a_models_own_response_template_gives_its_form(check, tmp_path):
     from trl.chat_template_utils import llama3_template, qwen3_5_template
 
