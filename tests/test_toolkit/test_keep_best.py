@@ -111,6 +111,7 @@ def test_scores_of_another_evaluation_are_not_compared(ranks, tmp_path):
     for change, other in [
         ({"eval.path": moved[0], "reward.fn": f"{moved[1]}:score", "eval.every_steps": 2}, ""),
         ({"generation.temperature": 0.5, "eval.temperature": 1}, ""),
+        ({"generation.tool_workers": 2, "generation.tool_timeout_seconds": 5}, ""),
         ({"generation.temperature": 0.5}, "sampling settings"),
         ({"reward.weights": "[2]"}, "rewards"),
         ({"eval.path": tmp_path / "other.txt"}, "rows"),

@@ -1,9 +1,12 @@
 """A resume that changes how a run is evaluated, so that its earlier scores no longer compare."""
 
 import re
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from conf.schema import Config
+from conf.sections import Generation
 from runtime.checkpoint.manifest import KEEP
 from runtime.data.rows import Rows
 from runtime.folder import SaveRecord
@@ -64,10 +67,22 @@ def _changed(state: RunState, checked: Checked) -> list[str]:
     samples = checked.graph.has(Kind.GENERATE)
     differs = {
         "rows": other_rows,
-        "sampling settings": samples and before.eval_generation != now.eval_generation,
+        "sampling settings": samples and _sampling(before) != _sampling(now),
         "rewards": samples and _rewards(before) != _rewards(now),
     }
     return [name for name, differ in differs.items() if differ]
+
+
+def _sampling(config: Config) -> Generation:
+    """What decides an answer. A tool's file may move, and its processes only set the speed."""
+    generation = config.eval_generation
+    return replace(
+        generation,
+        tools=[Path(each).name for each in generation.tools],
+        environment=generation.environment and Path(generation.environment).name,
+        tool_workers=None,
+        tool_timeout_seconds=Generation().tool_timeout_seconds,
+    )
 
 
 def _rewards(config: Config) -> list[Any]:
