@@ -1,6 +1,8 @@
 """Carries an environment's state, as plain data, from its tool process to the reward functions."""
 
 import json
+import math
+from collections import ChainMap
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,9 +16,10 @@ _CONTAINERS = {"tuple": tuple, "set": set, "frozenset": frozenset}
 def snapshot(environment: object, spec: str) -> dict[str, Any]:
     """The instance's attributes that are plain data, and the names of the others."""
     kept, lost = {}, []
-    for name, value in getattr(environment, "__dict__", {}).items():
+    state = object.__getstate__(environment)  # With `__slots__`, a pair of mappings.
+    for name, value in ChainMap(*filter(None, state if type(state) is tuple else [state])).items():
         try:
-            encoded = _encode(value)
+            encoded = _Encoder().encode(value)
             if len(json.dumps(encoded)) > _MAX_ATTRIBUTE_BYTES:
                 raise ValueError
             kept[name] = encoded
@@ -28,7 +31,8 @@ def snapshot(environment: object, spec: str) -> dict[str, Any]:
 def restore(state: dict[str, Any]) -> object:
     """An instance of the user's class with those attributes. Its `__init__` is not run."""
     environment: object = object.__new__(_copy_class(state["spec"], tuple(state["lost"])))
-    vars(environment).update({name: _decode(value) for name, value in state["kept"].items()})
+    for name, value in state["kept"].items():
+        object.__setattr__(environment, name, _decode(value))
     return environment
 
 
@@ -52,19 +56,28 @@ def _copy_class(spec: str, lost: tuple[str, ...]) -> type:
     return type(name, (getattr(import_file(Path(file)), name),), members | {"__del__": lambda _: 0})
 
 
-def _encode(value: Any) -> Any:
-    """JSON that keeps tuples, sets and keys that are no text. Arrays become lists."""
-    if value is None or type(value) in (bool, int, float, str):
-        return value
-    if isinstance(value, list):
-        return [_encode(each) for each in value]
-    if isinstance(value, dict):
-        return {"dict": [[_encode(key), _encode(each)] for key, each in value.items()]}
-    if type(value) in _CONTAINERS.values():
-        return {type(value).__name__: [_encode(each) for each in value]}
-    if hasattr(value, "tolist"):
-        return _encode(value.tolist())
-    raise TypeError
+class _Encoder:
+    """For one attribute. It gives up at the limit, as a whole corpus would take seconds to read."""
+
+    def __init__(self) -> None:
+        self._room = _MAX_ATTRIBUTE_BYTES
+
+    def encode(self, value: Any) -> Any:
+        """JSON that keeps tuples, sets and keys that are no text. Arrays become lists."""
+        self._room -= len(value) + 2 if type(value) is str else 2
+        if self._room < 0:
+            raise ValueError
+        if value is None or type(value) in (bool, int, float, str):
+            return value
+        if isinstance(value, list):
+            return [*map(self.encode, value)]
+        if isinstance(value, dict):
+            return {"dict": [[self.encode(key), self.encode(each)] for key, each in value.items()]}
+        if type(value) in _CONTAINERS.values():
+            return {type(value).__name__: [*map(self.encode, value)]}
+        if hasattr(value, "tolist") and math.prod(getattr(value, "shape", ())) < self._room:
+            return self.encode(value.tolist())
+        raise TypeError
 
 
 def _decode(value: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 from conf.schema import Config
 from conf.sections import Data, Generation
 from conf.site import cache_folder
+from runtime.rewards.specs import read_specs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +23,7 @@ class ServerSettings:
     schemas: list[dict[str, Any]] | None = None
     # The most calls at once.
     workers: int = 1
-    # Reward functions get the environment.
+    # The user has reward functions, which may take the environment.
     keeps_state: bool = False
 
     @staticmethod
@@ -34,7 +35,7 @@ class ServerSettings:
             cache=str(cache_folder(config.cache_dir)),
             end_tokens=end_tokens,
             prompt_room=prompt_room,
-            keeps_state=bool(config.reward.fn),
+            keeps_state=any(each.kind in ("file", "module") for each in read_specs(config.reward)),
         )
 
 

@@ -16,7 +16,7 @@ from conf.sections import Data
 from runtime.data.episode import Episode
 from runtime.data.rows import Rows
 from runtime.data.tokenizer import load_tokenizer
-from runtime.rewards.environments import restore
+from runtime.rewards.environments import restore, snapshot
 from runtime.tools.client import ToolClient
 from runtime.tools.messages import ServerSettings, TurnRequest
 from runtime.tools.turn_format import TurnFormat
@@ -253,6 +253,27 @@ def test_an_environment_adds_to_the_prompt_and_gives_its_reward_and_its_state(en
     assert (episode.reward, copy._double(), copy.seen) == (0.6, 12, {(0, 1)})
     with pytest.raises(RuntimeError, match=r"Unsteady\.file stays in the tools' process"):
         getattr(copy, "file", None)
+
+
+SLOTTED = """
+import dataclasses
+
+@dataclasses.dataclass(slots=True, frozen=True)
+class Slotted:
+    won: bool
+    corpus: list
+"""
+
+
+def test_a_copy_has_the_slots_and_a_large_attribute_is_not_read_to_its_end(tmp_path):
+    class Unread:
+        def tolist(self):
+            raise AssertionError
+
+    (file := tmp_path / "slotted.py").write_text(SLOTTED)
+    instance = runpy.run_path(str(file))["Slotted"](True, ["x" * 1000] * 1001 + [Unread()])
+    state = snapshot(instance, f"{file}:Slotted")
+    assert restore(state).won is True and state["lost"] == ["corpus"]
 
 
 def test_an_environment_that_a_call_takes_down_is_played_again(environment):
