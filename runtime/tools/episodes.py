@@ -26,6 +26,8 @@ class Episodes:
         self._names = {each["function"]["name"] for each in settings.schemas or ()}
         self._slots = asyncio.Semaphore(settings.workers)
         self._environments: dict[int, Session] = {}
+        # Each one's state after `reset`, which reward functions get if it has no later one.
+        self._first_states: dict[int, dict[str, Any] | None] = {}
 
     async def serve(self, request: TurnRequest) -> TurnReply:
         began, episode = time.perf_counter(), Episode(**request.episode)
@@ -43,10 +45,10 @@ class Episodes:
         session, row = self._session(), record.columns | {"prompt": record.prompt}
         try:
             found = await session.run("reset", request.seed, row=row)
-            episode.environment = found["state"]
             if found["observation"]:
                 reply.tokens = self._observed(record, found["observation"], episode)
             self._environments[request.number] = session
+            self._first_states[request.number] = found["state"]
         except (ToolError, RowError) as error:
             session.close()
             self._fail("reset()", error, record, episode, reply)
@@ -79,6 +81,7 @@ class Episodes:
                 reply.warnings.append(f"an answer to {record.place} ends at its calls: {error}")
         reply.done = len(reply.tokens) in (0, request.room)
         if reply.done and (session := self._environments.pop(request.number, None)):
+            episode.environment = self._first_states.pop(request.number)
             await self._finish(session, request.seed, record, episode, reply)
 
     async def _run(
