@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import subprocess
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -81,12 +82,14 @@ class ToolPool:
         if worker := self._take_idle():
             return worker
         async with self._forking:
+            # Environments that hold all processes may themselves be waiting for this one.
+            deadline = time.monotonic() + LOAD_SECONDS
             while not (worker := self._take_idle() or await self._fork()):
                 await asyncio.sleep(_RETRY_SECONDS)
                 assert self._process
                 if self._process.poll() is not None:
                     await self.load()
-                elif not self._alive:
+                elif not self._alive or time.monotonic() > deadline:
                     raise InputError(
                         "No process can be started for the tools. Lower generation.tool_workers, "
                         "or raise the limit on processes (ulimit -u)."
@@ -97,7 +100,7 @@ class ToolPool:
         self._idle.append(worker)
 
     def kill(self, worker: ToolWorker) -> None:
-        self._alive.remove(worker)
+        self._alive.discard(worker)
         with suppress(ProcessLookupError):
             os.killpg(worker.pid, signal.SIGKILL)
         worker.writer.close()
