@@ -45,10 +45,11 @@ class Episodes:
         session, row = self._session(), record.columns | {"prompt": record.prompt}
         try:
             found = await session.run("reset", request.seed, row=row)
+            episode.environment = found["state"]
             if found["observation"]:
                 reply.tokens = self._observed(record, found["observation"], episode)
             self._environments[request.number] = session
-            self._first_states[request.number] = found["state"]
+            self._first_states[request.number], episode.environment = episode.environment, None
         except (ToolError, RowError) as error:
             session.close()
             self._fail("reset()", error, record, episode, reply)
