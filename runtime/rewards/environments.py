@@ -16,7 +16,7 @@ _CONTAINERS = {"tuple": tuple, "set": set, "frozenset": frozenset}
 def snapshot(environment: object, spec: str) -> dict[str, Any]:
     """The instance's attributes that are plain data, and the names of the others."""
     kept, lost = {}, []
-    state = object.__getstate__(environment)  # With `__slots__`, a pair of mappings.
+    state: Any = object.__getstate__(environment)  # With `__slots__`, a pair of mappings.
     for name, value in ChainMap(*filter(None, state if type(state) is tuple else [state])).items():
         try:
             encoded = _Encoder().encode(value)
