@@ -108,7 +108,7 @@ class HostCalls:
                 others[name] = scores
         if episodes and self.environment_reward:
             scores = np.array([each.reward for each in episodes], np.float32)
-            reward = self._with_environment(reward, scores, alone=not call.reads)
+            reward = self._with_environment(loader, reward, scores)
             others |= {self.environment_reward: scores} if main else {}
         reply.means |= {f"reward/{name}": _finite_mean(each) for name, each in others.items()}
         reward[[n for n, each in enumerate(episodes) if each.invalid]] = np.nan
@@ -123,11 +123,19 @@ class HostCalls:
             self._log(loader, samples, episodes, reward, others, reply)
         return {key: dict(enumerate(reward[:, None]))}
 
-    def _with_environment(self, reward: np.ndarray, scores: np.ndarray, alone: bool) -> np.ndarray:
-        """None, which is NaN here, is left out of the sum, as a reward function's is."""
-        if alone:
+    def _with_environment(
+        self, loader: BatchLoader, reward: np.ndarray, scores: np.ndarray
+    ) -> np.ndarray:
+        """None, which is NaN here, is left out of the sum, unless all its parts are None."""
+        if not loader.call.reads:
             return scores.copy()
-        return reward + (np.where(np.isnan(scores), 0, scores) if self.leaves_out_none else scores)
+        left_out = np.isnan(scores) & self.leaves_out_none
+        weighted = any(weight for _, weight in self.reward_models.values())
+        if loader.call.response == RESPONSE and not weighted:
+            found = self.function_results.get(loader.request.step, FunctionResults()).scores
+            own = [each for name, each in found.items() if "/" not in name]
+            left_out &= ~np.isnan(own).all(0)
+        return reward + np.where(left_out, 0, scores)
 
     def _log(
         self,

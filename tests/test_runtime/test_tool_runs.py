@@ -175,6 +175,31 @@ def test_answers_to_one_row_may_have_other_prompts(ranks, tmp_path):
     assert max(run.column("sampler_kl")) < 1e-8
 
 
+PICKY = """
+class Picky(Counter):
+    def reset(self, start, **row):
+        self.start = start
+        assert start != 3
+
+    def get_reward(self):
+        return None if self.start < 2 else 10
+
+def even(start, **others):
+    return [None if each % 2 else 1 for each in start]
+"""
+
+
+@soak
+def test_a_sample_is_invalid_if_reset_fails_or_nothing_scores_it(ranks, tmp_path):
+    keys = tool_keys(tmp_path, WORDS[2:], []) | {"train.batch_size": 8, "train.steps": 1}
+    (file := tmp_path / "tools.py").write_text(file.read_text() + PICKY)
+    keys |= {"generation.environment": f"{file}:Picky", "reward.fn": f"{file}:even"}
+    run = train(ranks, tmp_path / "run", keys | {"reward.on_error": "skip"})
+    rewards = {each["row"]: each["reward"] for each in run.samples}
+    assert [rewards[row] for row in range(6)] == [1, None, 11, None, 11, 10]
+    assert run.column("invalid_rewards") == [8]
+
+
 OTHERS = {
     "dapo": {"train.oversample": 2},
     "gspo": {"generation.stop": "['</tool_call>']"},
