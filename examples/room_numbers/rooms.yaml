@@ -22,10 +22,11 @@ generation:
   max_new_tokens: 48
   samples_per_prompt: 8
 train:
-  steps: 10
+  steps: 16
   batch_size: 2
   lr: 2e-5
   kl_coef: 0
 eval:
   path: examples/room_numbers/held_out.csv
   samples_per_prompt: 4
+  every_steps: 16
