@@ -35,7 +35,12 @@ def save_model(folder, *, collapsed):
         ("algorithm=sft", True, {"rest": at(dp=4, ep=4, micro_batch_tokens=250)}),
         pytest.param(GRPO, True, {"rest": at(dp=4, ep=4, micro_batch_tokens=250)}, marks=soak),
         pytest.param("algorithm=sft", False, {"rest": at(**PIPELINE)}, marks=soak),
-        pytest.param(GRPO, False, {"rest": at(dp=4, ep=4), "ref_inf": at(dp=3, ep=3)}, marks=soak),
+        pytest.param(
+            GRPO,
+            False,
+            {"rest": at(dp=4, ep=4, micro_batch_tokens=150), "ref_inf": at(dp=3, ep=3)},
+            marks=soak,
+        ),
         pytest.param(GRPO, True, {"rest": at(tp=4, micro_batch_tokens=250)}, marks=soak),
         pytest.param(GRPO, True, {"rest": at(dp=2, tp=2, ep=2, recompute=True)}, marks=soak),
         pytest.param(GRPO, True, {"rest": at(micro_batch_tokens=250)}, marks=soak),
@@ -76,6 +81,7 @@ def test_no_device_holds_more_than_printed(ranks, tmp_path, keys, collapsed, pla
     predicted = np.array(chosen.plan.predicted.peak_memory_gb[: len(measured)])
     assert chosen.untraced is None
     assert (min(run.column("expert_load_max")) == 4) == collapsed
+    print(f"predicted over measured: {predicted.max() / measured.max():.2f}")
     assert (predicted >= measured).all()
     # An even load uses half of the experts' room. A pass that runs in slices keeps nothing.
     assert collapsed or predicted.max() <= 1.5 * measured.max()
