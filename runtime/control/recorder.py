@@ -19,7 +19,10 @@ from runtime.journal import Journal
 from search.plan.graph import Graph
 from search.plan.plan import Prediction
 
-_PRINTED = ("reward", "kl", "teacher_kl", "loss", "accuracy", "grad_norm", "response_length")
+_PRINTED = (
+    *("reward", "kl", "teacher_kl", "loss", "accuracy", "grad_norm", "response_length"),
+    *("tool_calls", "tool_errors"),
+)
 _PRINTED_GROUPS = 12
 _FLAT_STEPS_TO_WARN = 5
 # Rewriting a file after every short step would slow the master down.

@@ -27,11 +27,12 @@ class BatchCalls:
         chunks: np.ndarray,
         state: dict[str, Any],
         priority: tuple[int, ...] = (),
+        environment: str | None = None,
     ) -> None:
         """`rows` and `chunks` are [samples of the whole batch]: each one's row of the data, and its
         chunk, which ascend. `state` is the functions' argument `trainer_state`."""
         self._pool, self._text, self._rows, self._chunks = pool, text, rows, chunks
-        self._state, self._priority = state, priority
+        self._state, self._priority, self._environment = state, priority, environment
         self._sizes = np.bincount(chunks)
         self._seen: set[int] = set()
         # By chunk that is not yet whole, its samples so far.
@@ -72,7 +73,8 @@ class BatchCalls:
         before = len(self._calls)
         for number in sorted(answers.keys() - self._seen):
             episode = episodes[number] if episodes else None
-            sample = PendingSample(self._text, int(self._rows[number]), answers[number], episode)
+            row = int(self._rows[number])
+            sample = PendingSample(self._text, row, answers[number], episode, self._environment)
             self._add_calls({number: sample}, checkers=True)
             chunk = self._chunks[number]
             self._waiting.setdefault(chunk, {})[number] = sample

@@ -20,7 +20,10 @@ _PROGRAM = (
     "import sys; sys.path.insert(0, sys.argv.pop(1)); from {} import main; "
     "del sys.path[0]; main(int(sys.argv.pop()))"
 )
-_OUR_FRAMES = (f"{_ROOT}/runtime/rewards", f"{_ROOT}/runtime/tools", "<frozen", contextlib.__file__)
+_OUR_FRAMES = (
+    *(f"{_ROOT}/runtime/rewards", f"{_ROOT}/runtime/tools", "<frozen", contextlib.__file__),
+    str(Path(contextlib.__file__).with_name("asyncio")),
+)
 
 # With these, a library in the child would take itself for a rank of the job.
 _RANK_PREFIXES = (

@@ -17,7 +17,7 @@ from runtime.rewards.forks import ending_children
 from runtime.rewards.imports import import_file
 
 # A sample holds `prompt`, `completion`, `ids` and `columns`. With tools, also `messages` and
-# the snapshot of its `environment`.
+# its `environment`: the arguments of `restore`.
 Sample = dict[str, Any]
 # `score`, NaN where there is none, and any other numbers that the function reports.
 Scores = dict[str, float]
@@ -136,7 +136,7 @@ def _trl_arguments(
         return [{"role": "assistant", "content": sample["completion"]}]
 
     states = [each.get("environment") for each in samples]
-    environments = [each and restore(each) for each in states] if any(states) else None
+    environments = [each and restore(*each) for each in states] if any(states) else None
     return {
         **{name: [each["columns"][name] for each in samples] for name in samples[0]["columns"]},
         "prompts": [each["prompt"] for each in samples],

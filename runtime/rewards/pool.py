@@ -55,12 +55,15 @@ class PendingSample:
     row: int
     tokens: np.ndarray
     episode: Episode | None = None
+    environment: str | None = None
     _sample: Sample | None = None
 
     def get(self) -> Sample:
         if not self._sample:
             [sample] = make_samples(self.text, [self.row], [self.tokens])
-            self._sample = with_episode(sample, self.episode) if self.episode else sample
+            if self.episode:
+                sample = with_episode(sample, self.episode, self.environment)
+            self._sample = sample
         return self._sample
 
 
@@ -205,9 +208,12 @@ def make_samples(
     ]
 
 
-def with_episode(sample: Sample, episode: Episode) -> Sample:
+def with_episode(sample: Sample, episode: Episode, environment: str | None) -> Sample:
+    """`environment` is the config's: no stored episode may name a file to import."""
     turns = {"prompt": episode.prompt or sample["prompt"], "messages": episode.messages}
-    return sample | turns | {"environment": episode.environment}
+    return (
+        sample | turns | {"environment": episode.environment and [episode.environment, environment]}
+    )
 
 
 def _excerpt(value: object) -> str:

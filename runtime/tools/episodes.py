@@ -79,7 +79,7 @@ class Episodes:
             try:
                 reply.tokens = self._append(request, record, results, episode)
             except RowError as error:
-                reply.warnings.append(f"an answer to {record.place} ends at its calls: {error}")
+                reply.warnings["ends"] = f"an answer to {record.place} ends at its calls: {error}"
         reply.done = len(reply.tokens) in (0, request.room)
         if reply.done and (session := self._environments.pop(request.number, None)):
             episode.environment = self._first_states.pop(request.number)
@@ -102,11 +102,12 @@ class Episodes:
                     result = await session.run("call", seed, name=name, arguments=arguments)
                 except ToolError as error:
                     result = error
-                    reply.warnings.append(f"the model gets the error of {name}: {error.trace}")
+                    kind = f"{name} {error.trace.partition(':')[0]}"
+                    reply.warnings[kind] = f"the model gets the error of {name}: {error.trace}"
                 results.append((name, result))
         if request.number not in self._environments:
             session.close()
-        results = results or [("unknown", ToolError(_MALFORMED))]
+        results = results or [("malformed_call", ToolError(_MALFORMED))]
         episode.turns += 1
         episode.calls += len(results)
         episode.errors += sum(isinstance(result, ToolError) for _, result in results)
@@ -144,7 +145,7 @@ class Episodes:
         session.close()
         if session.diverged:
             episode.invalid = True
-            reply.warnings.append(
+            reply.warnings["diverged"] = (
                 f"an answer to {record.place} is left out. A call took its environment down, and a "
                 "new one gave other results for the earlier calls."
             )

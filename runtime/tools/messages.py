@@ -68,6 +68,6 @@ class TurnReply:
     tokens: list[int] = field(default_factory=list)
     # No turn follows.
     done: bool = False
-    # For the log: what went wrong in a call. And why the environment failed, if it did.
-    warnings: list[str] = field(default_factory=list)
+    # For the log: what went wrong, by kind. And why the environment failed, if it did.
+    warnings: dict[str, str] = field(default_factory=dict)
     failure: str | None = None

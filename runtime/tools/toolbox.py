@@ -26,14 +26,18 @@ class Toolbox:
         functions = [_load("generation.tools", each) for each in tools]
         for spec, function in zip(tools, functions, strict=True):
             if not inspect.isroutine(inspect.unwrap(function)):
-                raise TypeError(f"generation.tools: {spec} is no function.")
+                advice = " A class goes in generation.environment." * inspect.isclass(function)
+                raise TypeError(f"generation.tools: {spec} is no function.{advice}")
         self._functions = {function.__name__: function for function in functions}
         self._class = _load("generation.environment", environment) if environment else None
         self._instance: Any = None
         self._methods: list[str] = []
         if environment:
             if not (inspect.isclass(self._class) and hasattr(self._class, "reset")):
-                raise TypeError(f"generation.environment={environment} is no class with reset().")
+                raise TypeError(
+                    f"generation.environment={environment} is no class with reset(). In place of "
+                    "a factory, write a subclass that needs no arguments."
+                )
             names = (name for name, _ in inspect.getmembers(self._class, inspect.isfunction))
             self._methods = [n for n in names if not n.startswith("_") and n not in _NOT_TOOLS]
         listed = [*(function.__name__ for function in functions), *self._methods]
@@ -51,8 +55,9 @@ class Toolbox:
                 schemas.append(get_json_schema(tool))
             except Exception as error:
                 hidden = " A method whose name starts with _ is no tool." * (name in self._methods)
+                cause = str(error).rstrip(".!")
                 raise ValueError(
-                    f"the tool {name} needs type hints and a Google docstring: {error}.{hidden}"
+                    f"the tool {name} needs type hints and a Google docstring: {cause}.{hidden}"
                 ) from None
         return {"schemas": schemas, "rewards": hasattr(self._class, "get_reward")}
 

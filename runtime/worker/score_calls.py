@@ -174,6 +174,7 @@ class ScoreCalls:
                 self._scorers.chunks(rows),
                 trainer_state(run.config, len(run.rows), batch.steps_done),
                 priority=batch,
+                environment=run.config.generation.environment,
             )
         return self._begun[name, batch]
 

@@ -15,8 +15,8 @@ from runtime.worker.batch_loader import BatchLoader
 from search.plan.graph import Kind
 from search.plan.sizes import Sizes
 
-# Errors are all counted, and this many are also shown.
-_SHOWN_WARNINGS = 5
+# Errors are all counted. The first of each kind is also shown, up to this many.
+_SHOWN_WARNINGS = 20
 
 
 class ToolCalls:
@@ -27,7 +27,8 @@ class ToolCalls:
     ) -> None:
         config, tools, graph = run.config, run.inputs.tools, run.graph
         assert tools
-        self._config, self._shown, self.prompt_room = config, 0, tools.prompt_room
+        self._config, self.prompt_room = config, tools.prompt_room
+        self._shown: set[str] = set()
         generating = (name for name, call in graph.calls.items() if call.kind is Kind.GENERATE)
         layouts = [run.plan.calls[name].layout for name in generating]
         stages = max(each.pp for each in layouts)
@@ -83,9 +84,11 @@ class ToolCalls:
         for reply in replies:
             if reply.failure and self._config.reward.on_error == "stop":
                 raise InputError(f"{reply.failure}\nreward.on_error=skip leaves such samples out.")
-            failures = [f"a sample is left out. {reply.failure}"] if reply.failure else []
-            for warning in failures + reply.warnings:
-                self._shown += 1
-                if self._shown <= _SHOWN_WARNINGS:
-                    log.warning(warning)
+            failures = (
+                {"failure": f"a sample is left out. {reply.failure}"} if reply.failure else {}
+            )
+            for kind, warning in (failures | reply.warnings).items():
+                if kind not in self._shown and len(self._shown) < _SHOWN_WARNINGS:
+                    self._shown.add(kind)
+                    log.warning(f"{warning}\nFurther ones of this kind are only counted.")
         return replies

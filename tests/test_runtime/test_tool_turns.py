@@ -1,5 +1,6 @@
 """The tool server on scripted turns: TRL's ids and mask, and tools that go wrong."""
 
+import json
 import os
 import runpy
 import signal
@@ -17,6 +18,7 @@ from runtime.data.episode import Episode
 from runtime.data.rows import Rows
 from runtime.data.tokenizer import load_tokenizer
 from runtime.rewards.environments import restore, snapshot
+from runtime.rewards.imports import import_file
 from runtime.tools.client import ToolClient
 from runtime.tools.messages import ServerSettings, TurnRequest
 from runtime.tools.turn_format import TurnFormat
@@ -249,7 +251,7 @@ def test_an_environment_adds_to_the_prompt_and_gives_its_reward_and_its_state(en
     assert episode.prompt == [{"role": "user", "content": "Task 1! Reach 7."}]
     assert environment.tokenizer.decode(prompt, False) == episode.prompt_text
     assert episode.prompt_text.endswith("Task 1! Reach 7.<|im_end|>\n<|im_start|>assistant\n")
-    copy = restore(episode.environment)
+    copy = restore(episode.environment, environment.settings.generation.environment)
     assert (episode.reward, copy._double(), copy.seen) == (0.6, 12, {(0, 1)})
     with pytest.raises(RuntimeError, match=r"Unsteady\.file stays in the tools' process"):
         getattr(copy, "file", None)
@@ -273,7 +275,43 @@ def test_a_copy_has_the_slots_and_a_large_attribute_is_not_read_to_its_end(tmp_p
     (file := tmp_path / "slotted.py").write_text(SLOTTED)
     instance = runpy.run_path(str(file))["Slotted"](True, ["x" * 1000] * 1001 + [Unread()])
     state = snapshot(instance, f"{file}:Slotted")
-    assert restore(state).won is True and state["lost"] == ["corpus"]
+    assert restore(state, f"{file}:Slotted").won is True
+    assert state["lost"] == {"corpus": "is over 1,000,000 bytes"}
+
+
+TYPED = """
+import collections, dataclasses, enum, typing
+import numpy as np
+
+@dataclasses.dataclass(frozen=True)
+class Visit:
+    room: int
+
+class Pair(typing.NamedTuple):
+    a: int
+    b: int
+
+class Mood(enum.Enum):
+    GOOD = 1
+
+class Typed:
+    def __init__(self):
+        self.counts, self.lists = collections.Counter("aab"), collections.defaultdict(list, a=[1])
+        self.own, self.last = [Visit(3), {Pair(1, 2): Mood.GOOD}], collections.deque([1, 2], 2)
+        self.grid, self.number = np.eye(2, dtype=np.int8), np.float32(0.5)
+        self.odd = collections.defaultdict(lambda: 7)
+"""
+
+
+def test_a_copys_attributes_keep_their_types_or_are_refused(tmp_path):
+    (file := tmp_path / "typed.py").write_text(TYPED)
+    real = import_file(file).Typed()
+    state = json.loads(json.dumps(snapshot(real, f"{file}:Typed")))
+    del real.odd
+    copy = restore(state, f"{file}:Typed")
+    assert repr(vars(copy)) == repr(vars(real))
+    with pytest.raises(RuntimeError, match="holds a defaultdict, which is no plain data"):
+        _ = copy.odd
 
 
 def test_an_environment_that_a_call_takes_down_is_played_again(environment):

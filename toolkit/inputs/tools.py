@@ -22,7 +22,7 @@ class ToolTrial:
 
     def __init__(self, config: Config, client: ToolClient, prompt_room: int) -> None:
         self._config, self._client, found = config, client, client.describe()
-        environment = config.generation.environment or ""
+        self.environment = environment = config.generation.environment or ""
         self.inputs = ToolInputs(
             schemas=found["schemas"],
             prompt_room=prompt_room,
@@ -32,7 +32,7 @@ class ToolTrial:
     def episode(self, rows: Rows, row: int, answer: str) -> Episode:
         """A made-up answer to the row, with the environment after its `reset`."""
         episode = Episode()
-        if self._config.generation.environment:
+        if self.environment:
             request = TurnRequest(number=0, folder=str(rows.folder), row=row, seed=0)
             opened = self._ask(request)
             added = max(self.inputs.observation_tokens, len(opened.tokens) - len(rows.prompt(row)))

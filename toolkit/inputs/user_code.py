@@ -235,7 +235,9 @@ def _made_up(rows: Rows, row: int, tools: ToolTrial | None) -> Sample:
     [sample] = make_samples(text, [row], [[]])
     completion = [*expected_answers(sample["columns"]), "42"][0]
     sample |= {"completion": completion, "ids": text.encode(completion)}
-    return with_episode(sample, tools.episode(rows, row, completion)) if tools else sample
+    if not tools:
+        return sample
+    return with_episode(sample, tools.episode(rows, row, completion), tools.environment)
 
 
 def _try(
