@@ -39,6 +39,7 @@ from conf.site import SITE_VARIABLE, site_folder
 
 _TYPES = {"float": "a number", "integer": "a whole number"}
 _STOP_FORM = """generation.stop is a list of quoted strings: generation.stop='["</answer>"]'."""
+_TOOLS_FORM = "generation.tools is a list, in brackets: 'generation.tools=[tools.py:a,tools.py:b]'."
 
 
 def compose(
@@ -288,12 +289,16 @@ def _as_input_error(error: BaseException, files: ConfigFiles, staging: Path) -> 
 
 def _reword(text: str, source: Path | None) -> str:
     if found := re.search(r"Ambiguous value for argument '\+*(.*?)'; ", text):
+        if found[1].startswith("generation.tools="):
+            return _TOOLS_FORM
         return f"{found[1]} has several values. Give one, or use --multirun to run each in turn."
     if not (key := re.search(r"; full_key: (\S+)", text)):
         return text
     name = key[1]
     if name == "generation.stop" and "not a ListConfig" in text:
         return _STOP_FORM
+    if name == "generation.tools" and "not a ListConfig" in text:
+        return _TOOLS_FORM
     if found := re.search(r"Value (.*?) of type .* converted to (\w+)", text):
         if need := _TYPES.get(found[2].lower()):
             return f"{name} must be {need}, not {found[1]}."

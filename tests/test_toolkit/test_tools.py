@@ -53,6 +53,8 @@ ENVIRONMENT = "generation.tools=[] generation.environment=FILE:"
     ("keys", "message"),
     [
         ("generation.tools=[add]", "generation.tools: add must be FILE.py:NAME"),
+        ("generation.tools=FILE:add", "is a list, in brackets"),
+        ("generation.tools=FILE:add,FILE:roll", "is a list, in brackets"),
         ("generation.tools=[none.py:add]", "there is no file .*none.py"),
         ("generation.tools=[FILE:ad]", "has no ad, only .*add"),
         ("generation.tools=[FILE:Counter]", "Counter is no function"),
@@ -140,6 +142,10 @@ def test_a_killed_run_resumes_to_the_same_samples(tmp_path, more):
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
     assert len(lines(killed / "metrics.jsonl")) < 8
+    source = (tmp_path / "tools.py").read_text()
+    (tmp_path / "tools.py").write_text(source.replace("Adds.", "Sums."))
+    assert "describe the tool add otherwise" in launch("--resume", killed, status=2).said
+    (tmp_path / "tools.py").write_text(source)
     launch("--resume", killed)
     assert lines(killed / "samples.jsonl") == lines(whole / "samples.jsonl")
     assert '"role": "tool"' in json.dumps(lines(whole / "samples.jsonl")[-12:])

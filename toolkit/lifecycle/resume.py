@@ -235,6 +235,14 @@ def _replaced_sources(state: RunState, now: Sources) -> list[str]:
     return min((sources.replaced(each, now) for each in _stored_sources(state)), key=len)
 
 
+def _changed_tools(before: Inputs, now: Inputs) -> list[str]:
+    old, new = (
+        {schema["function"]["name"]: schema for schema in each.tools.schemas} if each.tools else {}
+        for each in (before, now)
+    )
+    return [f"the tool {name}" for name in old | new if old.get(name) != new.get(name)]
+
+
 def _changes_of_release(config: Config, inputs: Inputs, before: Inputs | None = None) -> list[str]:
     """How a run of the first release goes on otherwise than it began."""
     from toolkit.inputs.first_release import scoring_changes  # Slow to import, and seldom needed.
@@ -266,6 +274,10 @@ def _check_same_run(state: RunState, checked: Checked, changes: dict[str, str]) 
     if before and (sentence := tokenized_anew(before, inputs, config)):
         other.remove("data.path")
         notes.append(sentence)
+    if before and not refused and (tools := _changed_tools(before, inputs)):
+        refused = [
+            f"the prompts describe {', '.join(tools)} otherwise (name, signature or docstring)"
+        ]
     if other and not refused:
         for name in other:
             what = "rows or tokens" if name == "data.path" else "weights or shape"

@@ -256,7 +256,8 @@ class _Supervisor:
 
     def _stopped(self) -> Outcome:
         step = self._saved_step or start_step(self._config)
-        return self._record("stopped", f"Stopped; the checkpoint is step {step}.")
+        saved = f"; the checkpoint is step {step}" if step else " before its first step had ended"
+        return self._record("stopped", f"Stopped{saved}.")
 
     def _record(self, state: OutcomeState, message: str = "", details: str = "") -> Outcome:
         hidden = secrets()
