@@ -51,7 +51,7 @@ def carry_out(spec: CampaignSpec, arguments: Sequence[str]) -> tuple[Campaign, L
     except SlurmError as error:
         raise InputError(f"The campaign has jobs, and Slurm cannot be reached: {error}") from None
     except KeyboardInterrupt:
-        say("\nInterrupted. Queued jobs go on, and the same command does what is missing.")
+        say("\nInterrupted. Any queued jobs go on, and the same command does what is missing.")
         raise
     ledger = campaign.load()
     report_if_over(campaign, ledger)
