@@ -276,7 +276,8 @@ class Workload:
     prompt_tokens: int | None = key(None, Tag.REPLAN | Tag.HISTORY, min=1)
     """The prompt length to plan for. Unset: the data's lengths."""
     response_tokens: int | None = key(None, Tag.REPLAN | Tag.HISTORY, min=1)
-    """The mean response length to plan for. Unset: the data's, the last run's, or the longest."""
+    """The mean response length to plan for, with any tools' results. Unset: the data's, the last
+    run's, or the longest."""
     response_spread: float = key(0.0, Tag.REPLAN | Tag.HISTORY, min=0, max=10)
     """The responses' standard deviation, as a share of that mean."""
     force_lengths: bool = key(False, Tag.REPLAN | Tag.HISTORY | Tag.SAMPLING)
@@ -290,6 +291,17 @@ class Workload:
     reward_seconds: float | None = key(None, Tag.REPLAN | Tag.HISTORY, min=0)
     """The time that one node's `reward.workers` processes together need for each sample.
     Unset: the last run's."""
+    tool_turns: float | None = key(None, Tag.REPLAN | Tag.SAMPLING, min=0)
+    """An answer's turns that call tools, as a mean. Unset: the last run's, or 1 if one of the next
+    three keys is set."""
+    tool_tokens: float | None = key(None, Tag.REPLAN | Tag.SAMPLING, min=0)
+    """An answer's tokens that are tools' results, as a mean. Unset: the last run's, or none."""
+    tool_seconds: float | None = key(None, Tag.REPLAN | Tag.SAMPLING, min=0)
+    """An answer's time in tools, `reset` and `get_reward`, as a mean. Unset: the last run's, or
+    none."""
+    longest_tool_seconds: float | None = key(None, Tag.REPLAN | Tag.SAMPLING, min=0)
+    """That time for a step's slowest answer. Unset: as far over the mean as in the last run, or as
+    if all turns took as long."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -260,6 +260,8 @@ def _least(holds: Callable[[int], object], above: int, limit: int) -> int | None
 
 def _shorter(problem: Problem, fits: Fits) -> list[str]:
     workload = problem.config.workload
+    if problem.config.generation.environment:  # Its prompts are bounded only by the limit.
+        workload = replace(workload, prompt_tokens=None)
     lengths = [
         ("prompt_tokens", "data.max_prompt_tokens", problem.prompts.max),
         ("response_tokens", "generation.max_new_tokens", problem.generated.max),
@@ -281,6 +283,8 @@ def _longest(
     @cache
     def fits(steps: int) -> Priced | None:
         trial = changed(problem, "workload", **{name: steps * grain})
+        if name == "prompt_tokens" and problem.config.generation.environment:
+            trial = changed(trial, "data", max_prompt_tokens=steps * grain)
         if name == "response_tokens":
             limit = min(steps * grain, problem.config.generation.max_new_tokens)
             trial = changed(trial, "generation", max_new_tokens=limit, min_new_tokens=0)

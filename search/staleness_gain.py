@@ -26,7 +26,6 @@ from search.planner import Planner, Priced
 from search.space import Space
 
 _SLICES, _LAG = (2, 4), 1
-MAX_ADVISED_AGE = Staleness(slices=_SLICES[-1], lag=_LAG).max_age
 # A smaller speed-up is not worth off-policy samples, or staler ones.
 WORTHWHILE = 1.05
 # Of `search.seconds`, for each setting.
@@ -81,11 +80,21 @@ def staleness_gain(
     return StalenessGain(staleness=staleness, step_seconds=step, gain=gain, timed_out=timed_out)
 
 
+def max_advised_age(problem: Problem) -> int:
+    return Staleness(slices=max(_slices(problem), default=1), lag=_LAG).max_age
+
+
 def with_staleness(problem: Problem, staleness: Staleness) -> Problem:
     """The graph is built anew, as stale samples may need another call (`plan/decoupling.py`)."""
     config = changed(problem, "generation", slices=staleness.slices, lag=staleness.lag).config
     graph = build_graph(config, retokenize=problem.graph.has(Kind.RETOKENIZE))
     return replace(problem, config=config, graph=graph)
+
+
+def _slices(problem: Problem) -> list[int]:
+    """Those to try. An environment's answers cannot pause."""
+    generation = problem.config.generation
+    return [k for k in _SLICES if k <= generation.max_new_tokens and not generation.environment]
 
 
 def _best_slices(space: Space, plan: Plan) -> int:
@@ -97,7 +106,7 @@ def _best_slices(space: Space, plan: Plan) -> int:
         return sum(estimator.prices.call(name, plan.calls[name].layout).floor for name in names)
 
     best, shortest = 1, seconds(space.estimator)
-    for slices in (k for k in _SLICES if k <= problem.config.generation.max_new_tokens):
+    for slices in _slices(problem):
         own = seconds(Estimator(with_staleness(problem, Staleness(slices=slices))))
         if own * WORTHWHILE < shortest:
             best, shortest = slices, own

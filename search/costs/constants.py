@@ -162,10 +162,20 @@ DECODE_PHASES, COHORTS = 32, 24  # A round of generation is cut so: in time, and
 DRAWN_ANSWERS, DRAWN_ROUNDS = 65536, (4, 512)  # To find the slowest replica: in all; min and max.
 CACHE_MARGIN_STDS = 3  # Room in a KV cache beyond the prompts' mean demand, in standard deviations.
 EFFICIENT_PREFILL_TOKENS = 4096  # A chunk of this size is on offer, however short the prompts are.
+MAX_GATHERED_TOKENS = 65536  # With tools, chunks up to this size are on offer too.
 PREFILL_CHUNKS = 16  # The smallest chunk on offer prefills the longest sequence in so many.
+
+# The scheduler's own: after so many of its runs, a sequence that is with its tools may be evicted.
+PARKED_ROUNDS = 32
 
 # Chosen to match runs of the real scheduler (test_generation_price.py).
 IDLE_SEQUENCES = 0.5  # The room in a full cache that the next sequence is too long for.
+
+# Chosen to match episodes with tools that are played out (test_tool_price.py).
+QUEUE_NORM = 3  # The p-norm that joins the slowest episode's time and the queue for the workers.
+
+# Measured on CPU ranks, with tools that import nothing, and rounded up.
+TOOL_SERVER_BYTES, TOOL_WORKER_BYTES = 100e6, 4e6  # A replica's server; each forked worker.
 
 # Chosen to match replays of the real batching on log-normal lengths (test_closed_forms.py). They
 # only rank plans.

@@ -88,6 +88,8 @@ class SampleStats:
     together: int
     prompts: Lengths
     responses: Lengths
+    # The share of the responses' tokens that go through the LM head: tools' results do not.
+    sampled: float = 1.0
     # How much longer these are than average ones: the fullest replica gets the longest sample.
     stretch: float = 1.0
     # Balancing by tokens can hand a replica so many more samples, if they are short.

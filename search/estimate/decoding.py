@@ -54,6 +54,13 @@ def decode(
     )
 
 
+def lone_step_seconds(stages: StageCosts, own: SampleStats, context: float) -> float:
+    """A decode step of one sequence that has `context` cached tokens."""
+    if stages.profile.captures and not stages.profile.is_fused("paged_attention"):
+        context = _table_tokens(stages, own)
+    return float(cycle_seconds(stages, np.ones(1), context)[0][0])
+
+
 def _in_lockstep(spread: np.ndarray, ep: int) -> np.ndarray:
     """`ReplicaRound.spread` by ep group, which steps as long and as full as any of its replicas."""
     return np.maximum.reduceat(spread, np.arange(0, spread.shape[1], ep), axis=1)

@@ -4,6 +4,7 @@ Time is that of a steady round. Memory is that of the first, which catches up on
 and so also covers evaluation.
 """
 
+from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
@@ -11,13 +12,14 @@ import numpy as np
 from search.costs import constants as const
 from search.costs.curve import Numbers
 from search.costs.shard_sizes import by_stage
-from search.estimate import scheduling
+from search.estimate import scheduling, turns
 from search.estimate.batches import MicroBatches, SampleStats, ladder
-from search.estimate.decoding import decode
+from search.estimate.decoding import decode, lone_step_seconds
 from search.estimate.lengths import Lengths
 from search.estimate.options import Options, Pinned, choices
-from search.estimate.scheduling import ReplicaRound
+from search.estimate.scheduling import Phases, ReplicaRound
 from search.estimate.stages import StageCosts, StageTimes
+from search.estimate.turns import Turns
 from search.plan.sizes import MAX_ATTENTION_PADDING, MAX_MASK_PAIRS, blocks_needed, headroom_tokens
 
 _NO_RESPONSES = Lengths.fixed(0)
@@ -31,14 +33,19 @@ def generation_options(stages: StageCosts, samples: SampleStats, pinned: Pinned)
     round_, max_running = steady_round(stages, samples), sizes.max_num_seqs * layout.pp
     caches, blocks, room = _caches(stages, own, round_, pinned)
     max_running = min(max_running, own.count * (stages.problem.graph.staleness.max_age + 1))
+    if tools := _turns(stages, round_, max_running):
+        max_running = tools.max_running
     phases = scheduling.phases(round_, tuple(room.tolist()), max_running)
     # Each sequence that runs was admitted with its headroom.
     headroom = headroom_tokens(round_.slice_tokens, sizes.round_steps)
     least = (own.prompts.min - 1) / own.per_row + min(headroom, round_.slice_tokens)
     running = np.clip(blocks * sizes.block_size // least, 1, max_running)
     decoding = decode(stages, own, round_, phases, running)
+    if tools:
+        seconds, computing = tools.step_share * np.array([decoding.seconds, decoding.computing])
+        decoding = replace(decoding, seconds=seconds, computing=computing)
 
-    limits = _prefill_limits(stages, round_, pinned)
+    limits = _prefill_limits(stages, round_, tools, pinned)
     cache = np.repeat(np.arange(len(caches)), len(limits))
     limits = np.tile(limits, len(caches))
     # What has room is prefilled at the start. The rest, and what was preempted, as room is made.
@@ -49,13 +56,25 @@ def generation_options(stages: StageCosts, samples: SampleStats, pinned: Pinned)
     resumed = own.prompts.mean + (phases.preempted * phases.generated).sum(axis=1)[cache] / (
         preempted + 1e-9
     )
+    if tools:
+        evicted = tools.evicted_tokens(phases, decoding.seconds)[cache]
+        resumed = (later * resumed + evicted * tools.context + 1) / (later + evicted + 1)
+        later = later + evicted
     prefill, computing = _prefill(stages, round_, later, resumed, limits, admissions)
     if layout.ep > 1:
-        # An ep group stops decoding whenever any of its replicas prefills.
-        rounds = phases.steps.sum(axis=1)[cache] / sizes.round_steps
-        chance = np.clip(np.maximum(1, admissions) / rounds, 1e-6, 1)
-        prefill = prefill * (1 - (1 - chance) ** layout.ep) / chance
+        prefill = _in_lockstep(stages, phases, cache, prefill, admissions)
     starting = _prefill(stages, round_, at_once, first.length, limits, 1)
+    if tools:
+        arrivals = tools.arrivals(phases)[cache]
+        results, computed = _prefill_results(stages, tools, limits, arrivals)
+        prefill = prefill + _in_lockstep(stages, phases, cache, results, arrivals)
+        working = prefill + decoding.seconds[cache]
+        lone_step = lone_step_seconds(stages, own, tools.context)
+        prefill += (
+            tools.seconds(phases, decoding.seconds, lone_step, working=working, cache=cache)
+            - working
+        )
+        computing = computing + computed
     prefill, computing = np.add(starting, (prefill, computing))
 
     # [options, stages]. The null block is one more.
@@ -94,6 +113,37 @@ def steady_round(stages: StageCosts, samples: SampleStats) -> ReplicaRound:
     return scheduling.shared(round_)
 
 
+def _turns(stages: StageCosts, round_: ReplicaRound, max_running: int) -> Turns | None:
+    problem, generation = stages.problem, stages.problem.config.generation
+    if not (use := problem.tool_use):
+        return None
+    # The call's whole time will be multiplied by this factor, and tools take their own.
+    use = use.faster(problem.calibration.factors.get(stages.call.name, 1.0))
+    workers = problem.tool_workers(stages.layout)
+    holds = bool(generation.environment)
+    running = min(max_running, workers) if holds else max_running
+    stalls = problem.config.runtime.deterministic
+    return turns.shared(
+        Turns(
+            round_=round_,
+            use=use,
+            workers=workers,
+            holds_worker=holds,
+            max_running=running,
+            stalls=stalls,
+        )
+    )
+
+
+def _in_lockstep(
+    stages: StageCosts, phases: Phases, cache: np.ndarray, seconds: np.ndarray, occasions: Numbers
+) -> np.ndarray:
+    """An ep group stops decoding whenever any of its replicas prefills."""
+    rounds = phases.steps.sum(axis=1)[cache] / stages.problem.sizes.round_steps
+    chance = np.clip(np.maximum(1, occasions) / rounds, 1e-6, 1)
+    return seconds * (1 - (1 - chance) ** stages.layout.ep) / chance
+
+
 def _caches(
     stages: StageCosts, own: SampleStats, round_: ReplicaRound, pinned: Pinned
 ) -> tuple[np.ndarray, ...]:
@@ -126,7 +176,9 @@ def _blocks(
     return longest, max(longest, int(min(np.ceil(all_alike[:-1].mean() + margin), all_alike.max())))
 
 
-def _prefill_limits(stages: StageCosts, round_: ReplicaRound, pinned: Pinned) -> np.ndarray:
+def _prefill_limits(
+    stages: StageCosts, round_: ReplicaRound, tools: Turns | None, pinned: Pinned
+) -> np.ndarray:
     """The values of micro_batch_tokens to try."""
     tokens = round_.prefills.tokens
     if each := stages.profile.techniques.micro_batches_per_stage.get(stages.call.kind):
@@ -135,6 +187,8 @@ def _prefill_limits(stages: StageCosts, round_: ReplicaRound, pinned: Pinned) ->
     longest = round_.prompts.max + round_.responses.max
     efficient = min(longest, const.EFFICIENT_PREFILL_TOKENS)
     largest, smallest = max(tokens, efficient), min(efficient, longest / const.PREFILL_CHUNKS)
+    if tools:  # The limit also bounds the cached keys that a chunk of results gathers.
+        largest = max(largest, min(round_.sequences * tools.context, const.MAX_GATHERED_TOKENS))
     limits = np.ceil(largest / ladder(int(largest / smallest)))
     return choices(pinned, "micro_batch_tokens", np.unique(limits).astype(int))
 
@@ -161,18 +215,35 @@ def _prefill(
     return any_ * occasions * seconds, any_ * occasions * count * times.total
 
 
+def _prefill_results(
+    stages: StageCosts, tools: Turns, limits: np.ndarray, arrivals: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """As `_prefill`, for tools' results. Each gathers the keys before it."""
+    arrivals, any_ = np.maximum(1e-9, arrivals), tools.results > 0
+    results, each = np.maximum(1, tools.results / arrivals), tools.result_tokens
+    count = np.ceil(np.maximum(results * each / limits, results / (1 + limits // tools.context)))
+    tokens, sequences = results * each / count, np.maximum(1, results / count)
+    times = chunk_times(stages, tokens, sequences, 2 * tools.context, sequences * tools.context)
+    seconds = (count - 1) * times.slowest + times.total
+    return any_ * arrivals * seconds, any_ * arrivals * count * times.total
+
+
 def chunk_times(
-    stages: StageCosts, tokens: np.ndarray, sequences: np.ndarray, length: Numbers
+    stages: StageCosts,
+    tokens: np.ndarray,
+    sequences: np.ndarray,
+    length: Numbers,
+    gathered: Numbers = None,
 ) -> StageTimes:
-    """One chunk of prefill, with its hops between stages."""
+    """One chunk of prefill, with its hops between stages. It reads `gathered` cached keys."""
     of = SampleStats(
         count=1, per_row=1, together=1, prompts=stages.problem.prompts, responses=_NO_RESPONSES
     )
     chunk = MicroBatches(
         of=of, rows=sequences, samples=sequences, tokens=tokens, response_tokens=0, length=length
     )
-    # A part of a longer sequence gathers the keys before it.
-    gathered = np.maximum(0, length - tokens) / 2
+    if gathered is None:  # A part of a longer sequence gathers the keys before it.
+        gathered = np.maximum(0, length - tokens) / 2
     layer = stages.forward(chunk)
     layer += gathered * const.GATHER_READS * stages.costs.cached_token_seconds
     # Of the model's last layer, only the projection to queries, keys and values runs.
@@ -185,10 +256,11 @@ def chunk_times(
 def _prefill_bytes(
     stages: StageCosts, own: SampleStats, limits: np.ndarray, room: np.ndarray
 ) -> np.ndarray:
-    """For the largest chunk. Answers are prefilled only with slices, or where `room` runs out."""
+    """For the largest chunk. Answers are prefilled with slices or tools, or if `room` runs out."""
     prompts = np.ceil(own.rows(own.count)) * own.prompts.max
     prompts *= stages.problem.graph.staleness.max_age + 1
     resumes = np.isfinite(room) | (stages.problem.graph.staleness.slices > 1)
+    resumes |= stages.problem.tool_use is not None
     longest = own.prompts.max + resumes * own.responses.max
     tokens = np.minimum(limits, np.where(resumes, room, prompts))
     cached = np.where(resumes, longest + limits, (prompts > limits) * longest)

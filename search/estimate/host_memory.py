@@ -41,7 +41,7 @@ class HostMemory:
         self._samples = np.full(problem.config.cluster.nodes, float(self._sample_bytes()))
         self._snapshots = takes_snapshots(problem.config)
         remember = lru_cache(maxsize=2048)
-        self._records = remember(self._recorded)
+        self._records, self._tools = remember(self._recorded), remember(self._tool_processes)
         self._saved_model, self._answers = remember(self._model_share), remember(self._round)
 
     def parts(self, candidate: Candidate, used: np.ndarray) -> dict[str, np.ndarray]:
@@ -83,6 +83,9 @@ class HostMemory:
         if self._replaying:
             records = (self._records(call, layouts[call]) for call in self._replaying)
             parts["routing replay's records"] = sum(records, 0 * self._samples)
+        if self._problem.tool_use:
+            tools = (self._tools(call, layouts[call]) for call in self._generating)
+            parts["the tools' processes"] = sum(tools, 0 * self._samples)
         if self._problem.profile.device == "cpu":
             parts["the ranks' tensors"] = self._by_node(used.max(axis=0))
         return parts
@@ -140,6 +143,17 @@ class HostMemory:
                 keeper = layout.device(dp_rank=dp_rank, pp_rank=layout.pp - 1)
                 copies[keeper] = steps + 1 + const.RECORD_COPIES * steps
         return size * self._by_node(copies)
+
+    def _tool_processes(self, number: int, layout: Layout) -> np.ndarray:
+        """Beside each replica's last stage: a server, and a worker for each call at once."""
+        samples = self._problem.samples(self._graph.calls[self._graph.placed[number]])
+        answers = samples.part(layout.dp).count * (self._graph.staleness.max_age + 1)
+        workers = min(answers, self._problem.tool_workers(layout))
+        servers = np.zeros(self._problem.devices)
+        servers[[layout.device(dp_rank=n, pp_rank=layout.pp - 1) for n in range(layout.dp)]] = 1
+        return (const.TOOL_SERVER_BYTES + workers * const.TOOL_WORKER_BYTES) * self._by_node(
+            servers
+        )
 
     def _sample_bytes(self) -> int:
         """Two steps' samples, which one node may hold both as their maker and as their reader. And

@@ -140,14 +140,16 @@ def _head(stages: StageCosts, batches: MicroBatches, *, trains: bool) -> Numbers
     samples, curve = batches.of, costs.head_train if trains else costs.head
     if stages.spec.scores:
         return curve(tokens)
-    unit = samples.together * samples.responses.mean
+    tokens = tokens * samples.sampled
+    unit = samples.together * samples.responses.mean * samples.sampled
     run = chunk // unit * unit if unit <= chunk else unit
     runs = np.ceil(tokens / run - 1e-9)
     chunks = runs * np.ceil(run / chunk)
     seconds = chunks * curve(tokens / chunks) + runs * stages.tp.head(tokens / runs, trains=trains)
     if trains:
         lengths = samples.responses.quantiles
-        again = lengths[lengths > chunk / samples.together].sum() / max(1, lengths.sum())
+        again = lengths[lengths * samples.sampled > chunk / samples.together].sum()
+        again /= max(1, lengths.sum())
         seconds += again * chunks * costs.head(tokens / chunks)
     return seconds
 

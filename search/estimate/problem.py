@@ -16,6 +16,7 @@ from search.costs.roofline import layer_costs
 from search.costs.sequence_parallel import split_by_tokens
 from search.estimate.batches import SampleStats
 from search.estimate.lengths import Lengths
+from search.estimate.tool_use import ToolWorkload
 from search.plan.graph import RESPONSES_PER_ROW, Call, Graph, Kind
 from search.plan.model.spec import ModelSpec
 from search.plan.placement import Layout
@@ -60,6 +61,25 @@ class WithHeldOut:
         return self.data.by_step(steps, batch_size, seed, shuffle)
 
 
+@dataclass(frozen=True)
+class WithObservation:
+    """Rows to whose prompts an environment's `reset` adds about so many tokens."""
+
+    data: DataLengths
+    tokens: int
+
+    @cached_property
+    def prompt_lengths(self) -> np.ndarray:
+        return self.data.prompt_lengths + self.tokens
+
+    @property
+    def response_lengths(self) -> np.ndarray:
+        return self.data.response_lengths
+
+    def by_step(self, steps: int, batch_size: int, seed: int, shuffle: bool) -> np.ndarray:
+        return self.data.by_step(steps, batch_size, seed, shuffle)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Calibration:
     """What an earlier run of the same job showed."""
@@ -75,6 +95,10 @@ class Calibration:
     skipped_shares: dict[str, float] = field(default_factory=dict)
     # The share of the drawn samples that the filter dropped.
     dropped_share: float = 0.0
+    # By the names in `TOOL_FIGURES`.
+    tools: dict[str, float] = field(default_factory=dict)
+    # With an environment, the prompts' mean length with their observations.
+    prompt_tokens: float = 0.0
 
 
 class HostLimit(NamedTuple):
@@ -150,6 +174,30 @@ class Problem:
 
     @cached_property
     def prompts(self) -> Lengths:
+        """An environment's observation may make any prompt as long as is allowed."""
+        prompts, config = self._given_prompts, self.config
+        if not config.generation.environment:
+            return prompts
+        if (seen := self.calibration.prompt_tokens) and not config.workload.prompt_tokens:
+            prompts = replace(prompts, quantiles=np.round(prompts.quantiles + seen - prompts.mean))
+        readers = (call for call in self.graph.calls.values() if call.model and call.uses_prompt)
+        room = min(self.spec(c).max_positions for c in readers) - config.generation.max_new_tokens
+        longest = max(min(config.data.max_prompt_tokens, room), config.workload.prompt_tokens or 1)
+        return prompts.within(1, longest)
+
+    @cached_property
+    def tool_use(self) -> ToolWorkload | None:
+        """None without tools, and without keys that stand for them."""
+        calls = [call for call in self.graph.calls.values() if call.kind is Kind.GENERATE]
+        answers = max((self.rows(call) * call.samples_per_row for call in calls), default=0)
+        return ToolWorkload.of(self.config, self.calibration.tools, answers) if calls else None
+
+    def tool_workers(self, layout: Layout) -> int:
+        """The most of one dp replica."""
+        return self.config.generation.tool_workers or self.sizes.max_num_seqs * layout.pp
+
+    @property
+    def _given_prompts(self) -> Lengths:
         if given := self.config.workload.prompt_tokens:
             return Lengths.fixed(given)
         if self.data is not None:
@@ -215,7 +263,7 @@ class Problem:
         prompts = responses = None
         rows = self._rows_by_step if self.rows(call) == self.config.rows_per_step else None
         if self.data is not None and rows is not None:
-            if not self.config.workload.prompt_tokens:
+            if not (self.config.workload.prompt_tokens or self.config.generation.environment):
                 copies = 1 if call.uses_prompt else call.samples_per_row
                 prompts = self.data.prompt_lengths[rows].repeat(copies, axis=1)
             if self._is_stored(call) and not self._given_responses:
@@ -245,6 +293,8 @@ class Problem:
             prompts=self.prompts,
             responses=self.stored if self._is_stored(call) else self.generated,
         )
+        if self.tool_use and self._is_generated(call):
+            samples = replace(samples, sampled=self.tool_use.sampled_share(samples.responses.mean))
         prompts, responses = self.known_lengths(call)
         if prompts is None or not call.uses_prompt:
             return samples

@@ -256,10 +256,12 @@ def _generation(
     demands = [blocks_needed(samples.prompts.min + n, headroom, block) for n in range(block)]
     fitting = max(blocks / (shared / samples.per_row + own) for shared, own in demands)
     count = min(load.sequences, max(1, int(fitting)), sizes.max_num_seqs * pp)
-    if blocks < load.blocks or staleness.slices > 1:
+    if blocks < load.blocks or staleness.slices > 1 or problem.tool_use:
         # Begun answers are prefilled too, each onto its prompt's cached keys.
         tokens = min(blocks * block, count * (longest + limits[0]))
-        cached = longest + limits[0] + min(chunk, (count - 1) * longest)
+        # A tool's result also finds its answer's keys there.
+        before = longest + (limits[0] if problem.tool_use else 0)
+        cached = longest + limits[0] + min(chunk, (count - 1) * before)
         # Unequal, as attention's twin pads those.
         lengths = [longest + limits[0] * (10 - n % 2) // 10 for n in range(count)]
     else:

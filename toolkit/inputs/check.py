@@ -12,7 +12,7 @@ from runtime.data.rows import Rows
 from runtime.data.tokenizer import has_tokenizer
 from runtime.folder import Inputs
 from runtime.rewards.retokenize import Retokenizer
-from search.estimate.problem import DataLengths, WithHeldOut
+from search.estimate.problem import DataLengths, WithHeldOut, WithObservation
 from search.plan.graph import PROMPT, Graph, Kind
 from search.plan.graph_config import build_graph
 from search.plan.model.spec import ModelSpec
@@ -122,8 +122,13 @@ def reward_reads_text(config: Config) -> bool:
 
 def data_lengths(inputs: Inputs) -> DataLengths:
     """What the planner must know of a checked run's data."""
-    rows = Rows(inputs.data)
-    return WithHeldOut(rows, Rows(inputs.eval_data)) if inputs.eval_data else rows
+
+    def read(folder: str) -> DataLengths:
+        added = inputs.tools.observation_tokens if inputs.tools else 0
+        return WithObservation(Rows(folder), added) if added else Rows(folder)
+
+    rows = read(inputs.data)
+    return WithHeldOut(rows, read(inputs.eval_data)) if inputs.eval_data else rows
 
 
 @explaining_os_errors()

@@ -16,6 +16,7 @@ from search.plan.kernels import candidates, differences, expected, with_experts
 from search.plan.plan import Plan
 from search.staleness_gain import StalenessGain
 from toolkit.planning.disk import DiskUse
+from toolkit.planning.tool_notes import tool_notes, tool_summary
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +60,8 @@ class ChosenPlan:
     def input_notes(self) -> list[str]:
         """The notes on the profile and the lengths, which hold for any plan of the job."""
         problem = self.problem
-        return [*_profile_notes(problem), *_length_notes(problem), *refused_lengths(problem)]
+        lengths = *_length_notes(problem), *tool_notes(problem), *refused_lengths(problem)
+        return [*_profile_notes(problem), *lengths]
 
     @property
     def notes(self) -> list[str]:
@@ -186,6 +188,7 @@ class ChosenPlan:
             "own_generation_devices": self.own_generation_devices,
             "catch_up_seconds": predicted.catch_up_seconds,
             "eval_seconds": predicted.eval_seconds,
+            **tool_summary(self.problem),
             "device_memory_gb": self.problem.memory_bytes / GB,
             "memory_gb": predicted.peak_memory_gb,
             "host_memory_gb_per_node": predicted.host_memory_gb_per_node,

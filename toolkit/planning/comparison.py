@@ -12,6 +12,7 @@ from search.advice import gigabytes
 from search.plan.staleness import Staleness
 from toolkit.planning.chosen_plan import ChosenPlan, refused_lengths
 from toolkit.planning.display import hours_unit, new_table, source_of
+from toolkit.planning.tool_notes import tool_lines, tool_notes
 from toolkit.terminal.text import amount, duration
 
 # A row is one line, also in a log.
@@ -113,9 +114,10 @@ def _show(choices: Choices, table: Table, legend: str, notes: Sequence[str]) -> 
     title = f"{problem.config.train.steps:,} steps, estimated from {source_of(problem)}"
     console.print(Text(title, "bold"))
     console.print(table)
-    console.print(Text(legend), soft_wrap=True)
+    for line in [legend, *tool_lines(problem)]:
+        console.print(Text(line), soft_wrap=True)
     clocks = (note for each in choices.values() if each for note in each.clock_notes)
-    for note in dict.fromkeys([*notes, *refused_lengths(problem), *clocks]):
+    for note in dict.fromkeys([*notes, *tool_notes(problem), *refused_lengths(problem), *clocks]):
         console.print(Text(f"Note: {note}"), soft_wrap=True)
 
 

@@ -15,7 +15,7 @@ from search.estimate.problem import GB, Problem
 from search.plan.graph import Kind
 from search.plan.placement import Axis
 from search.plan.schedule import Verb
-from search.staleness_gain import MAX_ADVISED_AGE, WORTHWHILE, StalenessGain
+from search.staleness_gain import WORTHWHILE, StalenessGain, max_advised_age
 from toolkit.planning.chosen_plan import ChosenPlan
 from toolkit.planning.timeline import (
     Span,
@@ -24,6 +24,7 @@ from toolkit.planning.timeline import (
     predicted_spans,
     with_neighbours,
 )
+from toolkit.planning.tool_notes import tool_lines
 from toolkit.terminal.text import amount, duration
 
 _TIMELINE_WIDTH = 56
@@ -43,6 +44,7 @@ def show(choice: ChosenPlan) -> None:
     console.print(_timeline(choice, spans, letters))
     for line in [
         *_verdict(choice, spans),
+        *tool_lines(choice.problem),
         *_disk(choice),
         *_staleness(choice),
         *(f"Note: {note}" for note in choice.notes),
@@ -179,7 +181,8 @@ def _staleness(choice: ChosenPlan) -> list[str]:
     """What a stale job's keys mean, or what they would gain a synchronous one."""
     staleness, catch_up = choice.problem.graph.staleness, choice.plan.predicted.catch_up_seconds
     if not staleness.max_age:
-        return [_advice(choice.staleness_gain)] if choice.staleness_gain else []
+        found = choice.staleness_gain
+        return [_advice(found, max_advised_age(choice.problem))] if found else []
     own = choice.own_generation_devices
     where = f"has {_count(own, 'device')} of its own" if own else "shares its devices"
     ahead = f", and ends answers {_count(staleness.lag, 'step')} early" if staleness.lag else ""
@@ -190,12 +193,12 @@ def _staleness(choice: ChosenPlan) -> list[str]:
     ]
 
 
-def _advice(found: StalenessGain) -> str:
+def _advice(found: StalenessGain, max_age: int) -> str:
     hurried = " A longer search may find more (search.seconds)." if found.timed_out else ""
     if not (staleness := found.staleness).max_age:
         return (
-            f"Staleness would not pay: with up to {MAX_ADVISED_AGE} steps of it, no plan was found "
-            f"that is {WORTHWHILE - 1:.0%} faster.{hurried}"
+            f"Staleness would not pay: with up to {_count(max_age, 'step')} of it, no plan was "
+            f"found that is {WORTHWHILE - 1:.0%} faster.{hurried}"
         )
     return (
         f"Staleness would gain {found.gain:.2f}×: with generation.slices={staleness.slices} "

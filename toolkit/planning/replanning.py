@@ -10,6 +10,7 @@ from search.calibration import calibrate, observed_lengths
 from search.costs.profile import Profile
 from search.estimate.prediction import complete_plan
 from search.estimate.problem import Problem
+from search.estimate.tool_use import TOOL_FIGURES
 from search.plan.plan import NAMED_PLANS, Plan, Prediction
 from search.planner import price
 from toolkit.inputs.check import data_lengths
@@ -94,6 +95,7 @@ def _with_own_lengths(context: RunContext, growth: Growth) -> Problem:
     problem = selection.build_problem(*task, rows, launching=True)
     # What the user expected of the lengths gives way to what the run has shown.
     problem = changed(problem, "workload", response_tokens=None, response_spread=0.0)
+    problem = changed(problem, "workload", **dict.fromkeys(TOOL_FIGURES))
     if is_comparable(config, profile):
         return replace(problem, calibration=calibrate(problem, context.plan, growth.lines))
     return replace(problem, calibration=observed_lengths(problem, growth.lines))
