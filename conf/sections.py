@@ -297,8 +297,8 @@ class Workload:
     tool_tokens: float | None = key(None, Tag.REPLAN | Tag.SAMPLING, min=0)
     """An answer's tokens that are tools' results, as a mean. Unset: the last run's, or none."""
     tool_seconds: float | None = key(None, Tag.REPLAN | Tag.SAMPLING, min=0)
-    """An answer's time in tools, `reset` and `get_reward`, as a mean. Unset: the last run's, or
-    none."""
+    """An answer's time in tools, `reset` and `get_reward`, as a mean, without any wait for a
+    free worker. Unset: the last run's, or none."""
     longest_tool_seconds: float | None = key(None, Tag.REPLAN | Tag.SAMPLING, min=0)
     """That time for a step's slowest answer. Unset: as far over the mean as in the last run, or as
     if all turns took as long."""

@@ -28,7 +28,9 @@ _HALF_TRUSTED_SECONDS = 5.0
 _WAIT_ERROR = 0.1
 
 
-def observed_lengths(problem: Problem, steps: Sequence[dict[str, Any]]) -> Calibration:
+def observed_lengths(
+    problem: Problem, steps: Sequence[dict[str, Any]], plan: Plan | None = None
+) -> Calibration:
     """The lengths and the use of tools of all these lines of metrics.jsonl, and nothing else."""
     if not (steps := [step for step in steps if step.get("response_length_deciles")]):
         return Calibration()
@@ -39,7 +41,7 @@ def observed_lengths(problem: Problem, steps: Sequence[dict[str, Any]]) -> Calib
     figures = _means(steps, [*TOOL_FIGURES, "prompt_length"])
     prompt_tokens = figures.pop("prompt_length", 0.0) * bool(problem.config.generation.environment)
     return Calibration(
-        tools=figures,
+        tools=_without_queue(problem, plan, steps, figures) if plan else figures,
         prompt_tokens=prompt_tokens,
         response_deciles=tuple(deciles.mean(axis=0).tolist()),
         response_quantiles=tuple(Lengths.of(np.concatenate(pooled).round()).quantiles.tolist()),
@@ -49,7 +51,7 @@ def observed_lengths(problem: Problem, steps: Sequence[dict[str, Any]]) -> Calib
 def calibrate(problem: Problem, plan: Plan, steps: Sequence[dict[str, Any]]) -> Calibration:
     """Response lengths and each call's time factor, from lines of metrics.jsonl under `plan`."""
     seen = replace(
-        observed_lengths(problem, steps),
+        observed_lengths(problem, steps, plan),
         skipped_shares=_skipped(problem.graph, steps),
         dropped_share=median([step.get(DROPPED_SHARE, 0.0) for step in steps] or [0.0]),
     )
@@ -92,6 +94,25 @@ def _working_seconds(problem: Problem, plan: Plan, expected: dict[str, float]) -
     doubled = replace(problem.calibration, factors=dict.fromkeys(names, 2.0))
     slower = _seconds(replace(problem, calibration=doubled), plan)
     return {name: max(slower[name] - expected[name], 1e-9) for name in names}
+
+
+def _without_queue(
+    problem: Problem, plan: Plan, steps: Sequence[dict[str, Any]], figures: dict[str, float]
+) -> dict[str, float]:
+    """The tools' metrics include the wait for a free worker, which the estimator adds itself.
+
+    So they are cut to what the workers could do while the generate calls lasted.
+    """
+    calls = [call for call in problem.graph.calls.values() if call.kind is Kind.GENERATE]
+    most = 0.0
+    for call in calls:
+        layout, key = plan.calls[call.name].layout, f"seconds/{call.name}"
+        workers = layout.dp * problem.tool_workers(layout) / problem.samples(call).count
+        most = max(most, workers * _means(steps, [key]).get(key, np.inf))
+    if figures.get("tool_seconds", 0) <= most:
+        return figures
+    share = most / figures["tool_seconds"]
+    return {name: each * share if "seconds" in name else each for name, each in figures.items()}
 
 
 def _means(steps: Sequence[dict[str, Any]], names: Sequence[str]) -> dict[str, float]:

@@ -171,9 +171,6 @@ PARKED_ROUNDS = 32
 # Chosen to match runs of the real scheduler (test_generation_price.py).
 IDLE_SEQUENCES = 0.5  # The room in a full cache that the next sequence is too long for.
 
-# Chosen to match episodes with tools that are played out (test_tool_price.py).
-QUEUE_NORM = 3  # The p-norm that joins the slowest episode's time and the queue for the workers.
-
 # Measured on CPU ranks, with tools that import nothing, and rounded up.
 TOOL_SERVER_BYTES, TOOL_WORKER_BYTES = 100e6, 4e6  # A replica's server; each forked worker.
 

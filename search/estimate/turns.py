@@ -99,8 +99,9 @@ class Turns:
         ends = (alone + load * _load_until(phases, depths)[cache] * (1 - missed)).max(axis=1)
         # A slow call may also have queued for a worker. That counts where both times are alike.
         queue = max(0, pool - use.seconds)
-        ends = (ends**const.QUEUE_NORM + queue**const.QUEUE_NORM) ** (1 / const.QUEUE_NORM)
-        return np.max([working, ends, pool + first_turn], axis=0)
+        # Of what the slowest episode waits beyond the mean, about half follows the queue's end.
+        drained = first_turn + pool + (self._waits[0] - self._mean_wait) / 2 * (queue > 0)
+        return np.max([working, np.hypot(ends, queue), drained], axis=0)
 
     def _held_seconds(self, phases: Phases, decoding: np.ndarray) -> np.ndarray:
         """By cache size, the longest that an episode's tools keep others from its place."""
@@ -173,7 +174,10 @@ class Turns:
         among = np.unique(np.minimum(2 ** np.arange(len(waits).bit_length() + 1), len(waits)))
         lengths = np.array([round_.responses.longest_of(n) for n in among.tolist()])
         lengths = np.minimum(lengths, round_.slice_tokens)
-        return lengths / lengths[-1], waits.cumsum()[among - 1] / among
+        # A long answer has more turns, as far as the slowest episode allows.
+        longer = np.maximum(1, lengths / round_.responses.mean)
+        seconds = np.minimum(waits.cumsum()[among - 1] / among * longer, waits[0])
+        return lengths / lengths[-1], seconds
 
     def _waves(self, phases: Phases) -> np.ndarray:
         """By cache size, the episodes that follow each other in one place of the cache or pool."""

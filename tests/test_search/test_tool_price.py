@@ -38,8 +38,8 @@ def tools(turns=3, tokens=240, seconds=None, longest=None):
 
 
 def played(stages, lengths, waits):
-    """One replica's seconds, by the estimator's curves. `waits` is [episodes, turns]."""
-    problem, (count, turns) = stages.problem, waits.shape
+    """One replica's seconds, by the estimator's curves. `waits` has each episode's turns."""
+    problem, count, turns = stages.problem, len(waits), np.array([len(each) for each in waits])
     every, prompt = problem.sizes.round_steps, int(problem.prompts.mean)
     share = problem.tool_use.sampled_share(problem.generated.mean)
     sampled, result = np.ceil(lengths * share / (turns + 1)), lengths * (1 - share) // turns + 1
@@ -66,8 +66,8 @@ def played(stages, lengths, waits):
         )
         context[running] += np.minimum(every, left[running]).astype(int)
         left[running] -= every
-        for n in (n for n in running if left[n] <= 0 and turn[n] < turns):
-            end = max(now, heapq.heappop(workers)) + waits[n, turn[n]] + 1e-6
+        for n in (n for n in running if left[n] <= 0 and turn[n] < turns[n]):
+            end = max(now, heapq.heappop(workers)) + waits[n][turn[n]] + 1e-6
             heapq.heappush(workers, end)
             heapq.heappush(away, (end, n))
             turn[n] += 1
@@ -77,21 +77,19 @@ def played(stages, lengths, waits):
 
 
 def priced_and_played(keys, wait, turns=3, dp=1, steps=3, make=on_h100):
-    """`wait` draws the seconds of turns."""
-    random = np.random.default_rng(0)
-    job = f"{JOB} {keys} "
-    waits = wait(random, (steps, make(job).config.train.batch_size * 8, turns))
-    totals = waits.sum(axis=2)
-    problem = make(job + tools(turns, 240, totals.mean(), totals.max(axis=1).mean()))
+    """`wait` draws the seconds of turns. A longer answer has more of them."""
+    random, job = np.random.default_rng(0), f"{JOB} {keys} "
+    answers, count = make(job).generated, make(job).config.train.batch_size * 8
+    lengths = random.choice(answers.quantiles, (steps * dp, count // dp))
+    counts = np.maximum(1, np.round(turns * lengths / answers.mean)).astype(int)
+    waits = [[wait(random, n) for n in replica] for replica in counts]
+    totals = np.reshape([[each.sum() for each in replica] for replica in waits], (steps, count))
+    problem = make(job + tools(counts.mean(), 240, totals.mean(), totals.max(axis=1).mean()))
     stages = StageCosts(problem, problem.graph.calls["actor_gen"], Layout(dp=dp))
     pinned = {"cache_tokens": None, "micro_batch_tokens": CHUNK}
     [seconds] = generation_options(stages, problem.samples(stages.call), pinned).seconds
-    lengths = random.choice(problem.generated.quantiles, totals.shape)
-    replicas = (
-        zip(np.split(a, dp), np.split(b, dp), strict=True)
-        for a, b in zip(lengths, waits, strict=True)
-    )
-    return seconds, np.mean([max(played(stages, *own) for own in step) for step in replicas])
+    replicas = [played(stages, *own) for own in zip(lengths, waits, strict=True)]
+    return seconds, np.reshape(replicas, (steps, dp)).max(axis=1).mean()
 
 
 WAITS = {
@@ -158,6 +156,17 @@ def test_the_last_run_gives_the_use_of_tools_and_their_time_counts_once(tmp_path
     )
     [said] = tool_lines(replace(on_h100(job), calibration=learnt))
     assert "from the last run" in said and "3 turns" in said and "slowest 2 s" in said
+
+
+def test_a_last_runs_queue_for_the_workers_counts_once():
+    # 64 calls of 1 s, on 4 workers.
+    problem = on_h100(f"{JOB} generation.tools=[tools.py:add] generation.tool_workers=4")
+    line = {"step_seconds": 20, "seconds/actor_gen": 17}
+    line |= {"response_length": 600, "response_length_deciles": [600] * 11}
+    line |= {"tool_turns": 1, "tool_tokens": 240, "tool_seconds": 8, "longest_tool_seconds": 15}
+    learnt = calibrate(problem, Plan(calls=dict.fromkeys(problem.graph.placed, at())), [line])
+    seconds = predict(replace(problem, calibration=learnt)).seconds["actor_gen"]
+    assert seconds == pytest.approx(17, rel=0.1)
 
 
 def test_slow_tools_are_a_reason_for_a_lag_also_where_slices_are_refused():

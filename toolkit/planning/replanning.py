@@ -98,7 +98,7 @@ def _with_own_lengths(context: RunContext, growth: Growth) -> Problem:
     problem = changed(problem, "workload", **dict.fromkeys(TOOL_FIGURES))
     if is_comparable(config, profile):
         return replace(problem, calibration=calibrate(problem, context.plan, growth.lines))
-    return replace(problem, calibration=observed_lengths(problem, growth.lines))
+    return replace(problem, calibration=observed_lengths(problem, growth.lines, context.plan))
 
 
 def _mean_length(lines: list[Line]) -> float:
