@@ -8,11 +8,10 @@ from runtime.generation.chunks import PrefillSpan
 from runtime.generation.sequence import Sequence
 from runtime.generation.stop_strings import StopStrings
 from runtime.kernels.sampling_params import SamplingParams
-from search.plan.sizes import Sizes, headroom_tokens
+from search.plan.sizes import PARKED_ROUNDS, Sizes, headroom_tokens
 
-# After so many rounds, a parked sequence's blocks go to one that waits to be admitted: about when
-# holding them has cost as much as prefilling them again. An idle round counts several times.
-_PARKED_ROUNDS, _IDLE_ROUND = 32, 8
+# Towards `PARKED_ROUNDS`, a round in which nothing runs counts so many times.
+_IDLE_ROUND = 8
 
 
 @dataclass(kw_only=True)
@@ -126,7 +125,7 @@ class Scheduler:
             sequence = self.waiting[0]
             if (wanted := self._wanted(sequence)) > spare:
                 oldest = next((each for each in self._parked if each is not sequence), None)
-                overdue = oldest and self._clock - self._parked[oldest][0] >= _PARKED_ROUNDS
+                overdue = oldest and self._clock - self._parked[oldest][0] >= PARKED_ROUNDS
                 if oldest and overdue and not into.copies:  # A copy may be yet to read its blocks.
                     spare += self._evict(oldest)
                     continue

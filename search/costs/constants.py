@@ -165,9 +165,6 @@ EFFICIENT_PREFILL_TOKENS = 4096  # A chunk of this size is on offer, however sho
 MAX_GATHERED_TOKENS = 65536  # With tools, chunks up to this size are on offer too.
 PREFILL_CHUNKS = 16  # The smallest chunk on offer prefills the longest sequence in so many.
 
-# The scheduler's own: after so many of its runs, a sequence that is with its tools may be evicted.
-PARKED_ROUNDS = 32
-
 # Chosen to match runs of the real scheduler (test_generation_price.py).
 IDLE_SEQUENCES = 0.5  # The room in a full cache that the next sequence is too long for.
 

@@ -11,10 +11,10 @@ from math import ceil
 
 import numpy as np
 
-from search.costs import constants as const
 from search.costs.curve import Numbers
 from search.estimate.scheduling import Phases, ReplicaRound
 from search.estimate.tool_use import ToolWorkload
+from search.plan.sizes import PARKED_ROUNDS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,7 +107,7 @@ class Turns:
         """By cache size, the longest that an episode's tools keep others from its place."""
         if self.holds_worker:
             return np.full(len(decoding), np.inf)
-        steps = self._turns * const.PARKED_ROUNDS * self.round_.sizes.round_steps
+        steps = self._turns * PARKED_ROUNDS * self.round_.sizes.round_steps
         return steps * decoding / self.steps(phases)
 
     def _stalled_seconds(self, arrivals: np.ndarray) -> np.ndarray:

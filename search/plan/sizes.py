@@ -29,6 +29,9 @@ SIZES = {
     ),
 }
 _MAX_HEADROOM = 512
+# After so many rounds with its tools, a sequence gives its KV blocks to one that waits for them:
+# about when holding them has cost as much as prefilling them again.
+PARKED_ROUNDS = 32
 # Captured decode steps have one of these batch sizes, or a multiple of the last.
 GRAPH_BATCHES = (1, 4, 16, 32, 64)
 # Their block tables are a multiple of this wide.
