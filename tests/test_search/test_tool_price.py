@@ -100,13 +100,14 @@ WAITS = {
 }
 
 
-@pytest.mark.parametrize("wait", WAITS)
 @pytest.mark.parametrize(
-    ("keys", "dp"),
+    ("wait", "keys", "dp"),
     [
-        ("", 1),
-        pytest.param("", 2, marks=pytest.mark.soak),
-        pytest.param("generation.tool_workers=8", 1, marks=pytest.mark.soak),
+        pytest.param(
+            wait, *job, marks=[pytest.mark.soak] * ((wait, job) != ("one in ten", ("", 1)))
+        )
+        for job in [("", 1), ("", 2), ("generation.tool_workers=8", 1)]
+        for wait in WAITS
     ],
 )
 def test_a_round_with_tools_takes_as_long_as_its_episodes_played_out(wait, keys, dp):
