@@ -9,6 +9,7 @@ from conf.sections import LORA_KEYS
 from conf.shared_options import SharedOptions
 from runtime.data.builtin import SYNTHETIC
 from runtime.rewards.specs import read_specs
+from search.estimate.tool_use import TOOL_FIGURES
 from search.plan.graph import RESPONSES_PER_ROW, Graph, Kind
 from search.plan.plan import NAMED_PLANS, Plan
 from toolkit.inputs.inherited import lost_settings
@@ -105,7 +106,8 @@ def _of_generation(config: Config, graph: Graph) -> Iterator[Rule]:
         if config.data.path not in (None, SYNTHETIC):
             names.append("generation.max_new_tokens")
         yield f"{graph.name} generates nothing", names
-    if not (config.generation.has_tools and graph.has(Kind.GENERATE)):
+    priced = any(getattr(config.workload, name) for name in TOOL_FIGURES)
+    if not ((config.generation.has_tools or priced) and graph.has(Kind.GENERATE)):
         yield "this run has no tools", _tagged(Tag.TOOLS)
     if config.workload.force_lengths:
         yield "workload.force_lengths decides where answers end", ["generation.stop"]
