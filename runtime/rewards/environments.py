@@ -40,7 +40,7 @@ def snapshot(environment: object, spec: str) -> dict[str, Any]:
     kept, lost = {}, {}
     for name, value in _attributes(environment).items():
         try:
-            encoded = _Encoder(_names(spec)).encode(value)
+            encoded = _AttributeEncoder(_names(spec)).encode(value)
             if len(json.dumps(encoded)) > _MAX_ATTRIBUTE_BYTES:
                 raise ValueError(_TOO_LARGE)
             kept[name] = encoded
@@ -76,7 +76,7 @@ def _copy_class(spec: str, lost: tuple[tuple[str, str], ...]) -> type:
     return type(name, (_names(spec)[name],), members | {"__del__": lambda _: 0})
 
 
-class _Encoder:
+class _AttributeEncoder:
     """For one attribute. It gives up at the limit, as a whole corpus would take seconds to read."""
 
     def __init__(self, names: dict[str, Any]) -> None:

@@ -75,7 +75,7 @@ class TwoNodes:
             loader = SimpleNamespace(
                 call=self._run.graph.calls["reward_fn"],
                 request=Request(action="", step=step),
-                samples=lambda _, own=own: SimpleNamespace(columns=own),
+                samples=lambda _, own=own: SimpleNamespace(columns=own, episodes=dict),
             )
             columns, _ = node.perform(loader)
         return np.concatenate(list(columns["reward.fn"].values())).tolist()
