@@ -14,3 +14,10 @@ def shared_data(name):
     if not path.exists():
         pytest.skip(f"{name} is not at hand")
     return path
+
+
+def some(cases, *kept):
+    """A test's cases. Those at the indices `kept` run by default, and the others in `make soak`."""
+    values = (each if type(each) is tuple else (each,) for each in cases)
+    marks = [pytest.mark.soak]
+    return [pytest.param(*each, marks=marks * (n not in kept)) for n, each in enumerate(values)]

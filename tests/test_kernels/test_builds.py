@@ -10,7 +10,7 @@ import torch
 from benchmarks.kernel_builds import DENSE_PARTS
 from benchmarks.kernel_counts import count
 from search.plan.kernels import EXPERT_OPERATIONS
-from tests.support.shared import ROOT
+from tests.support.shared import ROOT, some
 
 
 def assert_built(cache, parts, *, of_experts):
@@ -26,8 +26,9 @@ def assert_built(cache, parts, *, of_experts):
     assert done.stdout.count("| sm_80 |") == done.stdout.count("| sm_90 |") == kernels > 0
 
 
-def test_every_kernel_compiles_for_a100_and_h100_at_8b_and_70b_without_spills(tmp_path):
-    assert_built(tmp_path, DENSE_PARTS, of_experts=False)
+@pytest.mark.parametrize("parts", some([["llama-3.1-70b:8"], list(DENSE_PARTS)], 0), ids=" ".join)
+def test_every_kernel_compiles_for_a100_and_h100_without_spills(tmp_path, parts):
+    assert_built(tmp_path, parts, of_experts=False)
 
 
 @pytest.mark.soak

@@ -11,7 +11,7 @@ from runtime.samples import Results
 from runtime.training.optimizer import learning_rate
 from search.plan.graph import Call, Kind
 from tests.support.runs import at, difference, train
-from tests.support.shared import ROOT
+from tests.support.shared import ROOT, some
 from toolkit import Batch, Mean
 
 OWN = [ROOT / "examples/own_algorithm"]
@@ -24,7 +24,7 @@ LETTERS = {
 }
 
 
-@pytest.mark.parametrize("algorithm", ["ppo", "grpo", "remax", "reinforce"])
+@pytest.mark.parametrize("algorithm", some(["ppo", "grpo", "remax", "reinforce"], 0, 1))
 def test_an_rl_algorithm_learns_to_repeat_a_letter(ranks, tmp_path, algorithm):
     keys = {**LETTERS, "algorithm": algorithm, "train.steps": 70, "train.minibatches": 2}
     rewards = train(ranks, tmp_path, keys, config_dirs=OWN).column("reward")

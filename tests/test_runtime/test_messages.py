@@ -14,17 +14,22 @@ from runtime.worker import sample_store
 from runtime.worker.sample_store import SampleStore
 from search.plan.placement import Layout
 from tests.support.runs import at, difference, train
+from tests.support.shared import some
 
 
 @pytest.mark.parametrize(
     "layout",
-    [
-        Layout(dp=1024),
-        Layout(dp=512, tp=2),
-        Layout(dp=128, tp=8),
-        Layout(dp=16, tp=8, pp=8),
-        Layout(tp=8, pp=128),
-    ],
+    some(
+        [
+            Layout(dp=1024),
+            Layout(dp=512, tp=2),
+            Layout(dp=128, tp=8),
+            Layout(dp=16, tp=8, pp=8),
+            Layout(tp=8, pp=128),
+        ],
+        0,
+        3,
+    ),
     ids=str,
 )
 @pytest.mark.parametrize(

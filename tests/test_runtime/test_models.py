@@ -17,6 +17,7 @@ from tests.support import models, stages
 from tests.support.data import save_rows
 from tests.support.parity import ROWS, assert_matches, reference
 from tests.support.runs import at, difference, train
+from tests.support.shared import some
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 SHORT_CONTEXT = {"rope_theta": 500.0, "original_max_position_embeddings": 64}
@@ -58,7 +59,7 @@ def test_a_family_matches_transformers_under_tp_and_pp(ranks, tmp_path, name):
         assert_matches(found[-1], expected)
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize("family", some(["llama", "mistral", "qwen2", "qwen3"], 0, 3))
 def test_a_classifier_matches_transformers_under_tp_and_pp(ranks, tmp_path, family):
     folder = models.save_tiny(tmp_path, family, scores=True, vocab_size=300)
     model = models.load(folder, scores=True).requires_grad_(False)

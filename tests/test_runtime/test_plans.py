@@ -8,6 +8,7 @@ import torch
 from conf.sections import Train
 from tests.support.models import load, save_tiny
 from tests.support.runs import assert_same_result, at, difference, train
+from tests.support.shared import some
 
 STEPS = 3
 PPO_PLANS = {
@@ -115,7 +116,7 @@ def alone(ranks, keys, tmp_path_factory):
     return run
 
 
-@pytest.mark.parametrize("name", PPO_PLANS)
+@pytest.mark.parametrize("name", some(PPO_PLANS, 3, 5, 8, 10, 11))
 def test_ppo_gives_the_result_of_one_process(ranks, keys, alone, tmp_path, name):
     assert len({len(sample["completion"]) for sample in alone().samples}) > 5
     run = train(ranks, tmp_path, keys, PPO_PLANS[name])
@@ -130,7 +131,7 @@ def test_ppo_over_nodes_with_the_collectives_of_a_cuda_run(ranks, keys, alone, t
     assert min(run.column("realloc_bytes")) > 0
 
 
-@pytest.mark.parametrize("name", OTHER_PLANS)
+@pytest.mark.parametrize("name", some(OTHER_PLANS, 2))
 @pytest.mark.parametrize("algorithm", ["grpo", "remax", "dpo", "sft", "rm"])
 def test_each_algorithm_gives_the_result_of_one_process(
     ranks, keys, alone, tmp_path, algorithm, name

@@ -7,7 +7,7 @@ from conf.errors import InputError
 from search.plan.graph_config import build_graph
 from tests.support.models import save_with_many_ends
 from tests.support.runs import at, difference, train
-from tests.support.shared import ROOT
+from tests.support.shared import ROOT, some
 
 OWN = [ROOT / "examples/own_algorithm"]
 REWARD = """
@@ -44,12 +44,16 @@ def keys(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("changes", "plan"),
-    [
-        ({"models.ref.path": None}, at(dp=3)),
-        ({"algorithm.average": "sequence", "train.minibatches": 5}, at(dp=2, pp=2)),
-        ({"generation.slices": 2, "train.epochs": 2}, at(tp=2, micro_batch_tokens=20)),
-        ({"algorithm": "remax", "generation.lag": 1}, at(dp=2)),
-    ],
+    some(
+        [
+            ({"models.ref.path": None}, at(dp=3)),
+            ({"algorithm.average": "sequence", "train.minibatches": 5}, at(dp=2, pp=2)),
+            ({"generation.slices": 2, "train.epochs": 2}, at(tp=2, micro_batch_tokens=20)),
+            ({"algorithm": "remax", "generation.lag": 1}, at(dp=2)),
+        ],
+        1,
+        3,
+    ),
 )
 def test_skipping_leaves_the_result_as_it_is(ranks, keys, tmp_path, changes, plan):
     keys = keys | {name: value or keys["models.actor.path"] for name, value in changes.items()}

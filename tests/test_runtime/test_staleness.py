@@ -11,7 +11,7 @@ from runtime.context import RunContext
 from runtime.data.rows import rows_for_step
 from tests.support.models import load, logprobs, save_with_many_ends
 from tests.support.runs import at, difference
-from tests.support.shared import ROOT
+from tests.support.shared import ROOT, some
 from tests.support.stale_runs import train_watched
 
 STEPS, LIMIT, ROWS, PER_ROW = 6, 22, 4, 3
@@ -93,7 +93,7 @@ def copy_up_to(run, path, step):
         shutil.rmtree(later)
 
 
-@pytest.mark.parametrize(("slices", "lag"), [(2, 0), (1, 1), (5, 0), (3, 2), (LIMIT, 7)])
+@pytest.mark.parametrize(("slices", "lag"), some([(2, 0), (1, 1), (5, 0), (3, 2), (LIMIT, 7)], 3))
 def test_weights_that_do_not_move_give_the_synchronous_tokens(
     ranks, keys, run_of, tmp_path, slices, lag
 ):
@@ -129,7 +129,7 @@ def test_each_token_is_sampled_by_the_version_that_the_rule_names(keys, run_of, 
     assert run.column("staleness") == pytest.approx(means)
 
 
-@pytest.mark.parametrize("name", PLANS)
+@pytest.mark.parametrize("name", some(PLANS, 2, 3, 5))
 def test_neither_the_plan_nor_delays_change_a_stale_run(ranks, keys, run_of, tmp_path, name):
     run = train_watched(ranks, tmp_path, keys, PLANS[name], delays=name)
     assert_same(run, run_of(), 1e-5)
@@ -140,11 +140,14 @@ def test_neither_the_plan_nor_delays_change_a_stale_run(ranks, keys, run_of, tmp
 
 @pytest.mark.parametrize(
     "changes",
-    [
-        {"algorithm": "ppo", "train.ref_ema": 0.2, "algorithm.kl_target": 0.1},
-        {"algorithm": "remax", "train.minibatches": 1, **stale(2, 2)},
-        {"algorithm": "reinforce"},
-    ],
+    some(
+        [
+            {"algorithm": "ppo", "train.ref_ema": 0.2, "algorithm.kl_target": 0.1},
+            {"algorithm": "remax", "train.minibatches": 1, **stale(2, 2)},
+            {"algorithm": "reinforce"},
+        ],
+        0,
+    ),
     ids=lambda changes: changes["algorithm"],
 )
 def test_every_algorithm_that_generates_may_be_stale(ranks, keys, tmp_path, changes):

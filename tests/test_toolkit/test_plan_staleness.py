@@ -8,6 +8,7 @@ import pytest
 from conf.compose import compose
 from conf.errors import InputError
 from conf.files import write_document
+from tests.support.shared import some
 from toolkit import plan as command
 from toolkit.planning import history, selection
 
@@ -83,7 +84,7 @@ def test_a_bad_list_is_refused_before_any_search(plan, monkeypatch, keys, said):
         plan(*keys.split())
 
 
-@pytest.mark.parametrize("kind", ["search", "heuristic", "split", "file"])
+@pytest.mark.parametrize("kind", some(["search", "heuristic", "split", "file"], 0))
 def test_the_advised_keys_give_the_step_that_the_line_names(plan, tmp_path, kind):
     if kind == "file":
         kind = tmp_path / "plan.yaml"

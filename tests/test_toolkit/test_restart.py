@@ -10,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 from tests.support.launches import stand_in, starts
 from tests.support.models import save_tiny
+from tests.support.shared import some
 from toolkit import launch
 
 REWARD = """
@@ -55,12 +56,16 @@ def restarted(models, tmp_path, capsys):
 
 @pytest.mark.parametrize(
     ("harm", "cause"),
-    [
-        ("cp other/model.safetensors model", "models.actor.path: "),
-        ("rm -r model", "is gone"),
-        ("shred -n0 -zx cache/data/*/tokens.bin", "builds them again, and goes on"),
-        ("truncate -s0 run/plan.yaml", "plan.yaml is missing or damaged"),
-    ],
+    some(
+        [
+            ("cp other/model.safetensors model", "models.actor.path: "),
+            ("rm -r model", "is gone"),
+            ("shred -n0 -zx cache/data/*/tokens.bin", "builds them again, and goes on"),
+            ("truncate -s0 run/plan.yaml", "plan.yaml is missing or damaged"),
+        ],
+        0,
+        2,
+    ),
 )
 def test_a_restart_stops_where_a_launch_would_refuse(restarted, tmp_path, harm, cause):
     result, _ = restarted(harm)
