@@ -217,6 +217,7 @@ def test_a_run_on_triton_gives_the_tokens_and_gradients_of_torch(
         assert (record["format"], record["kernels"], record["warnings"]) == (1, kernels, [])
 
 
+@pytest.mark.soak
 def test_a_replaced_kernel_shows_in_the_launchs_output_and_in_the_status(tmp_path):
     (tmp_path / "hidden/triton").mkdir(parents=True)
     (tmp_path / "hidden/triton/__init__.py").write_text("raise ImportError('it is broken')")

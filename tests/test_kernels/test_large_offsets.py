@@ -116,6 +116,7 @@ def test_logprobs():
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("top_p", [1.0, 0.5])
 def test_sampler(top_p, monkeypatch):
     logits, amax = huge(2**13 + 2, 2**18, dtype=torch.float32), torch.Tensor.amax

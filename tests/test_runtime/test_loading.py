@@ -154,6 +154,7 @@ def keys(folders):
     return {**paths, **sizes, "data.path": "letters", "runtime.dtype": "bfloat16", "train.lr": 1e-3}
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize(
     ("plan", "changes"),
     [

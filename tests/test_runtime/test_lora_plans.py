@@ -163,6 +163,7 @@ def test_no_device_holds_more_than_printed(ranks, keys, tmp_path, more, plan):
     assert (predicted >= measured).all() and predicted.max() <= 1.15 * measured.max()
 
 
+@pytest.mark.soak
 def test_a_stale_run_resumes_under_another_plan(ranks, keys, tmp_path):
     keys = keys | {"generation.lag": 1, "generation.slices": 2, "train.steps": 5}
     keys |= {"train.minibatches": 2, "eval.path": keys["data.path"], "eval.every_steps": 2}

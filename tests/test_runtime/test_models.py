@@ -85,6 +85,7 @@ def smollm_reference(folder):
     return rows, reference(models.load(folder), rows, 6)
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("pp", [1, 2])
 @pytest.mark.parametrize("tp", [1, 2, 3])
 def test_smollm2_matches_transformers(ranks, smollm, tp, pp):

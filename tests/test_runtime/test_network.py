@@ -169,6 +169,7 @@ def test_traffic_within_a_node_goes_over_the_node_s_communicator(ranks, per_node
         assert used == (split if per_node == 2 else [((0, 1, 2, 3), others)])
 
 
+@pytest.mark.soak
 def test_pipelines_and_reallocations_over_both_communicators_never_deadlock(ranks, tmp_path):
     keys = {"models.actor.path": save_tiny(tmp_path / "actor", num_hidden_layers=4)}
     keys |= {"cluster.nodes": 2, "runtime.bucket_mb": 0.01, "generation.max_new_tokens": 6}

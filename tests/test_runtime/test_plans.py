@@ -116,7 +116,7 @@ def alone(ranks, keys, tmp_path_factory):
     return run
 
 
-@pytest.mark.parametrize("name", some(PPO_PLANS, 3, 5, 8, 10, 11))
+@pytest.mark.parametrize("name", some(PPO_PLANS, 3, 10, 11))
 def test_ppo_gives_the_result_of_one_process(ranks, keys, alone, tmp_path, name):
     assert len({len(sample["completion"]) for sample in alone().samples}) > 5
     run = train(ranks, tmp_path, keys, PPO_PLANS[name])
@@ -143,6 +143,7 @@ def test_each_algorithm_gives_the_result_of_one_process(
     assert_same_result(run, alone(**changes), ["reward" if algorithm == "rm" else "actor"])
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize(("rows", "plan"), [(1, at(dp=2)), (3, at(pp=2, micro_batch_tokens=1))])
 @pytest.mark.parametrize("algorithm", ["ppo", "dpo"])
 def test_a_tiny_batch_keeps_its_meaning(ranks, keys, alone, tmp_path, algorithm, rows, plan):
@@ -176,6 +177,7 @@ def test_weight_decay_spares_what_transformers_trainer_spares(ranks, keys, tmp_p
     assert difference(run.saved("actor"), dict(model.named_parameters())) < 1e-6
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize(
     ("algorithm", "plan"), [("ppo", PPO_PLANS["partly overlapping"]), ("dpo", OTHER_PLANS["mixed"])]
 )

@@ -74,6 +74,7 @@ def rewards(records):
     return [{n: v for n, v in each.items() if n.startswith(("reward", "inv"))} for each in records]
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize(
     "more",
     [

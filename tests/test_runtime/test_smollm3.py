@@ -44,6 +44,7 @@ def save(folder, **config):
     return models.save_tiny(folder, "smollm3", **sizes | config)
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("name", VARIANTS)
 def test_logprobs_and_greedy_answers_match_transformers_under_tp_and_pp(ranks, tmp_path, name):
     folder = save(tmp_path, **VARIANTS[name])

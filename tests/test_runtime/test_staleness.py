@@ -166,6 +166,7 @@ def test_a_resumed_run_is_bit_identical(ranks, keys, run_of, tmp_path, step):
     assert_same(train_watched(ranks, tmp_path, keys, APART), run_of(APART), 0)
 
 
+@pytest.mark.soak
 def test_a_run_that_is_stopped_again_and_again_is_bit_identical(ranks, keys, run_of, tmp_path):
     ends = []
     for action in (0, 2, 3, 4, 5):

@@ -95,6 +95,7 @@ def test_a_file_system_that_stalls_is_not_taken_for_a_hang(tmp_path):
     assert [line["step"] for line in lines(tmp_path / "run/metrics.jsonl")] == [1, 2, 3, 4]
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize(
     ("valid", "steps", "idle", "final"),
     [(1, 12, 10, True), *(pytest.param(0, 3, 3, f, marks=pytest.mark.soak) for f in (True, False))],
@@ -120,6 +121,7 @@ def test_nothing_is_written_after_a_write_that_failed(tmp_path):
     assert not (tmp_path / "finished").exists()
 
 
+@pytest.mark.soak
 def test_a_model_with_a_nan_weight_is_named_and_never_exported(tmp_path):
     weights = load_file(path := save_tiny(tmp_path / "model") / "model.safetensors")
     weights["model.embed_tokens.weight"][-1, 0] = float("nan")

@@ -133,6 +133,7 @@ def test_no_length_up_to_the_limit_needs_more_memory_than_priced(tmp_path, monke
     assert max(each.peak for each in peaks) <= bound <= ranked.options[call.name][0].work.item()
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize(
     "layout", [{}, {"tp": 2, "pp": 2}, pytest.param({"pp": 3}, marks=pytest.mark.soak)]
 )

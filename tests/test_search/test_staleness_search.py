@@ -198,6 +198,7 @@ def test_candidates_that_share_a_timeline_would_each_make_the_same(keys):
     assert len(timelines) < len(candidates)
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize(
     "keys",
     [

@@ -43,7 +43,7 @@ def states(campaign):
     return [row["state"] for row in results(campaign)]
 
 
-@pytest.mark.slurm
+@pytest.mark.soak
 def test_the_small_campaign_ends_with_one_row_a_cell_after_an_interruption(cluster, tmp_path):
     (tmp_path / "reward.py").write_text(SPOILED_REWARD)
     out = tmp_path / "out"

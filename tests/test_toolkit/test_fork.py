@@ -175,6 +175,7 @@ def test_a_checkpoint_given_as_a_model_points_to_export_and_fork(source, step):
         main([f"models.actor.path={source.folder.checkpoints / step}", "dry_run=true"])
 
 
+@pytest.mark.soak
 def test_forks_are_swept_with_their_sources_settings(source, tmp_path):
     forks, stored = tmp_path / "forks", Config.load(source.folder.config)
     keys = overrides(from_step(source, 2) | {"train.lr": "1e-4,1e-2", "run_dir": forks})

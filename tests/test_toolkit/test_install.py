@@ -26,6 +26,7 @@ def test_only_pythons_that_megatron_core_has_wheels_for_are_admitted():
     assert list(admitted) == ["3.11.0", "3.12.0", "3.13.0"]
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.soak)])
 def test_the_main_job_runs_from_a_folder_with_packages_of_the_same_names(tmp_path, source):
     requirement = f"git+{ROOT.as_uri()}"

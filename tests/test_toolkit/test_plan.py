@@ -281,6 +281,7 @@ def test_a_key_with_an_indirect_effect_draws_no_warning(warnings, keys):
     assert not warnings(*keys.split())
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("algorithm", ["ppo", "grpo", "remax", "dpo", "sft", "rm"])
 def test_an_algorithms_own_defaults_and_its_saved_plan_draw_no_warning(
     warnings, tmp_path, algorithm
@@ -297,6 +298,7 @@ def test_a_plan_files_setting_with_no_effect_is_reported(warnings, tmp_path):
     assert "cache_tokens for actor_train has no effect" in said
 
 
+@pytest.mark.soak
 def test_every_real_config_is_planned(plan):
     folders = sorted(shared_data("configs").iterdir())
     assert len(folders) > 5

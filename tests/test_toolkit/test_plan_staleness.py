@@ -51,6 +51,7 @@ def test_lists_give_a_row_for_each_combination_with_its_gain_on_as_many_nodes(pl
     assert alone["step_seconds"] == rows[3]["step_seconds"]
 
 
+@pytest.mark.soak
 def test_the_synchronous_row_is_added_and_what_does_not_fit_is_a_row(plan):
     job = ("plan=heuristic", "generation.slices=2,4")
     said = plan(*job)
