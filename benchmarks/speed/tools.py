@@ -18,7 +18,7 @@ def nap() -> str:
     return "ok"
 '''
 _SLEEP_SECONDS = 2
-# A turn has about 40 tokens, and three turns in four call the tool.
+# A turn has about 40 tokens and 3 calls.
 _WORDS, _END = [call("nap"), *(f" word{n}" for n in range(12))], 0.33
 _JOB = {
     "generation.max_new_tokens": 400,
@@ -30,17 +30,15 @@ _JOB = {
     "profile": "datasheet",
     "cluster.devices_per_node": 1,
 }
-# By what takes longer: the model's sizes, and the rows in a step.
-_CASES = {
-    "the slowest episode": ({"num_hidden_layers": 1}, 4),
-    "decoding": ({"num_hidden_layers": 4, "hidden_size": 384, "intermediate_size": 1536}, 24),
-}
+# The model's layers, and the rows in a step.
+_CASES = ((1, 4), (2, 32))
 
 
 def measure(bench: Bench) -> Iterator[Line]:
-    for longer, (sizes, rows) in _CASES.items():
+    for layers, rows in _CASES:
         folder = bench.scratch()
-        keys = tool_keys(folder, _WORDS, end=_END, **sizes) | _JOB | {"train.batch_size": rows}
+        keys = tool_keys(folder, _WORDS, end=_END, num_hidden_layers=layers)
+        keys |= _JOB | {"train.batch_size": rows}
         keys = {key: value for key, value in keys.items() if not key.startswith("checkpoint.")}
         keys |= {"generation.tools": f"[{folder}/nap.py:nap]", "train.steps": bench.repeats + 1}
         runs = []
@@ -54,7 +52,7 @@ def measure(bench: Bench) -> Iterator[Line]:
         ratio = median(a / max(b, c) for a, b, c in zip(slow, quick, episode, strict=True))
         calls = median(step["tool_calls"] for step in runs[1]) * rows * 8
         yield Line(
-            f"{rows} × 8 answers with {calls:.0f} calls, where {longer} takes longer",
+            f"{rows} × 8 answers with {calls:.0f} calls",
             f"**{ratio:.2f}×** the longer: {median(slow):.1f} s, against {median(quick):.1f} s "
             f"without sleeps and {median(episode):.1f} s in the slowest episode's tools",
             "1.2×",
