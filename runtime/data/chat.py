@@ -99,7 +99,7 @@ class ChatTemplate:
         backend = tokenizer.backend
         ends = [backend.id_to_token(each) for each in end_tokens]
         added = backend.get_added_tokens_decoder().values()
-        self._end = re.compile(_any_of(ends))
+        self.end = re.compile(_any_of(ends))
         self._closing = re.compile(rf"\s*(?:{_any_of(t.content for t in added if t.special)})")
 
     def render(self, conversation: Conversation) -> str:
@@ -193,8 +193,8 @@ class ChatTemplate:
         later = (each.start for each in whole.places if each.message > n and each.start >= at)
         limit = next(later, len(text))
         # The last call's arguments follow its name, and may quote an end token.
-        quoted = len(self._end.findall(str(calls[-1]["function"]["arguments"]))) if calls else 0
-        if end := next(islice(self._end.finditer(text, at, limit), quoted, None), None):
+        quoted = len(self.end.findall(str(calls[-1]["function"]["arguments"]))) if calls else 0
+        if end := next(islice(self.end.finditer(text, at, limit), quoted, None), None):
             return end.end()
         if not calls and (closing := self._closing.match(text, at, limit)):
             return closing.end()

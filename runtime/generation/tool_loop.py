@@ -36,9 +36,8 @@ class ToolLoop:
     _sequences: list[Sequence] = field(default_factory=list)
     _numbers: dict[Sequence, int] = field(default_factory=dict)
     _unopened: deque[Sequence] = field(default_factory=deque)
-    # The sequences that are with the tools, and those of them that wait for their prompt.
+    # The sequences that are with the tools.
     _away: int = 0
-    _resetting: set[Sequence] = field(default_factory=set)
     # Those that have neither ended nor paused.
     _unfinished: int = 0
 
@@ -68,8 +67,7 @@ class ToolLoop:
 
     def _open(self) -> None:
         while self._unopened and self._unfinished - len(self._unopened) < (self.environments or 0):
-            self._resetting.add(sequence := self._unopened.popleft())
-            self._hand_over(sequence)
+            self._hand_over(self._unopened.popleft())
 
     def _hand_over(self, sequence: Sequence) -> None:
         self._away += 1
@@ -81,8 +79,7 @@ class ToolLoop:
         finished = []
         for number, done, tokens in self._agree(idle=idle) if self._away else ():
             sequence, self._away = self._sequences[number], self._away - 1
-            if sequence in self._resetting:
-                self._resetting.remove(sequence)
+            if not sequence.tokens:  # It was away for its reset.
                 sequence.prompt = np.array(tokens, np.int64)
                 sequence.row = (sequence.row, sequence.prompt.tobytes())
                 engine.add(sequence)

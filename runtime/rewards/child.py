@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import traceback
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -76,6 +77,14 @@ def seed_generators(seed: int) -> None:
     random.seed(seed)
     if "numpy" in sys.modules:
         sys.modules["numpy"].random.seed(seed)
+
+
+@cache
+def event_loop() -> Any:
+    """One loop for all calls, as a function's HTTP client is bound to the first it used."""
+    import asyncio
+
+    return asyncio.new_event_loop()
 
 
 def do_without_torch() -> None:

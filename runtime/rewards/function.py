@@ -4,7 +4,6 @@ import inspect
 import math
 from collections.abc import Awaitable, Callable
 from copy import deepcopy
-from functools import cache
 from importlib import import_module
 from itertools import groupby
 from pathlib import Path
@@ -12,6 +11,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from runtime.rewards import builtin
+from runtime.rewards.child import event_loop
 from runtime.rewards.environments import restore
 from runtime.rewards.forks import ending_children
 from runtime.rewards.imports import import_file
@@ -178,16 +178,8 @@ def _awaited(values: Any) -> Any:
 
         return await asyncio.gather(*map(alone, pending))
 
-    results = _event_loop().run_until_complete(wait(values if several else [values]))
+    results = event_loop().run_until_complete(wait(values if several else [values]))
     return results if several else results[0]
-
-
-@cache
-def _event_loop() -> Any:
-    """One loop for all calls, as a function's HTTP client is bound to the first it used."""
-    import asyncio
-
-    return asyncio.new_event_loop()
 
 
 def _scores(value: Any) -> Scores:

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -43,7 +42,8 @@ class Retokenizer:
     ) -> list[np.ndarray]:
         """Each sample's whole text. One that is over the model's positions loses its start."""
         text = self._texts[Path(data_folder)]
-        samples = zip_longest(rows, responses, episodes)
+        turns: Sequence[Episode | None] = [*episodes] or [None] * len(rows)
+        samples = zip(rows, responses, turns, strict=True)
         encoded = (self._encode(text, *sample) for sample in samples)
         return [np.array(self._tokenizer.shorten(e, self._positions), np.int64) for e in encoded]
 
@@ -86,8 +86,11 @@ class Retokenizer:
     ) -> list[int]:
         record, tokenizer = text.rows.record(row), self._tokenizer
         plain = isinstance(record.prompt, str)
-        completion = text.continuation(row, response) if plain else text.completion(response)
-        whole = self.render_turns(record, episode) if episode else self.render(record, completion)
+        if episode:
+            whole = self.render_turns(record, episode)
+        else:
+            completion = text.continuation(row, response) if plain else text.completion(response)
+            whole = self.render(record, completion)
         [tokens] = tokenizer.encode([whole])
         if plain or not tokenizer.template:
             # A reward model is trained on plain text that ends with its end token.

@@ -35,7 +35,7 @@ class ServerSettings:
             cache=str(cache_folder(config.cache_dir)),
             end_tokens=end_tokens,
             prompt_room=prompt_room,
-            keeps_state=any(each.kind in ("file", "module") for each in read_specs(config.reward)),
+            keeps_state=any(each.takes_kwargs for each in read_specs(config.reward)),
         )
 
 

@@ -1,14 +1,12 @@
 """The user's tools and environment in TRL's forms, as a worker process holds them."""
 
-import asyncio
 import inspect
 from collections.abc import Callable
-from functools import cached_property
 from pathlib import Path
 from types import MethodType
 from typing import Any
 
-from runtime.rewards.child import do_without_torch
+from runtime.rewards.child import do_without_torch, event_loop
 from runtime.rewards.environments import snapshot
 from runtime.rewards.imports import import_file
 
@@ -99,12 +97,7 @@ class Toolbox:
 
     def _run(self, function: Callable[..., Any], arguments: Any) -> Any:
         result = function(**arguments)
-        return self._loop.run_until_complete(result) if inspect.isawaitable(result) else result
-
-    @cached_property
-    def _loop(self) -> asyncio.AbstractEventLoop:
-        """One for all calls, as a tool's HTTP client is bound to the first that it used."""
-        return asyncio.new_event_loop()
+        return event_loop().run_until_complete(result) if inspect.isawaitable(result) else result
 
 
 def _load(key: str, spec: str) -> Any:

@@ -43,8 +43,7 @@ class TurnFormat:
         self._tokenizer, self._end_tokens, self._schemas = tokenizer, end_tokens, schemas
         self._template = ChatTemplate(tokenizer, end_tokens, data)
         self._parser = PreTrainedTokenizerFast(tokenizer_object=tokenizer.backend)
-        ends = "|".join(re.escape(tokenizer.backend.id_to_token(n) or "") for n in end_tokens)
-        self._end = re.compile(f"(?:{ends or '(?!)'})")
+        self._end = re.compile(f"(?:{self._template.end.pattern})")
         self._form: Template | None = None
         self._one_call = False
         if schemas:
