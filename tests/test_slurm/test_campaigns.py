@@ -211,7 +211,8 @@ def test_each_kind_of_node_is_profiled_once_with_nobody_waiting(cluster, tmp_pat
     keys = ("cluster=slurm", "cluster.search_job=true", "profile=auto", f"cache_dir={tmp_path}/c")
     trial = Trial(tmp_path, *keys)
     trial.write({"runtime.deterministic": [False, True], "train.batch_size": [2, 4]})
+    before = cluster.jobs()
     assert trial.run() == 0
     until(lambda: trial.column("state") == ["finished"] * 4, seconds=600)
     assert trial.column("profile_source") == ["measured"] * 4
-    assert sum("profile" in name for name in cluster.jobs().values()) == 2
+    assert sum("profile" in name for job, name in cluster.jobs().items() if job not in before) == 2

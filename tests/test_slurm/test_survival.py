@@ -435,6 +435,10 @@ def test_one_launch_profiles_searches_and_trains_a_real_model(cluster, smollm, t
     from transformers import AutoModelForCausalLM
 
     (tmp_path / "own.yaml").write_text(SPREAD_PLAN.replace("dp: 2, pp: 2", "tp: 2, pp: 2"))
+    # It solves no problem in 16 tokens, and equal rewards would change no weight.
+    (tmp_path / "reward.py").write_text(
+        "def length(completion_ids, **others):\n    return [len(ids) for ids in completion_ids]\n"
+    )
     keys = (
         *(
             *SLURM,
@@ -443,7 +447,8 @@ def test_one_launch_profiles_searches_and_trains_a_real_model(cluster, smollm, t
             "wait=true",
             "search.seconds=10",
         ),
-        *("models.actor.path=HuggingFaceTB/SmolLM2-135M-Instruct", "reward.fn=gsm8k"),
+        "models.actor.path=HuggingFaceTB/SmolLM2-135M-Instruct",
+        f"reward.fn=[gsm8k,{tmp_path}/reward.py:length]",
         *(f"data.path={shared_data('gsm8k/train.jsonl')}", "train.steps=2", "train.batch_size=4"),
         "generation.max_new_tokens=16",
     )

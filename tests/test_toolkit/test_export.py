@@ -128,7 +128,9 @@ def test_a_model_of_several_gb_is_exported_in_under_2_gb(tmp_path):
     (model / "config.json").write_text(json.dumps(shape | small))
     keys = {"models.actor.path": model, "models.actor.random_weights": True}
     keys |= {"algorithm": "sft", "data.path": "synthetic", "workload.prompt_tokens": 4}
-    run, _ = write(tmp_path / "run", keys | {"cluster.device_memory_gb": 1000})
+    # Nothing is trained, so the run need not fit this machine.
+    keys |= {"cluster.device_memory_gb": 1000, "cluster.host_memory_gb": 1000}
+    run, _ = write(tmp_path / "run", keys)
     pieces = shard(run.load_inputs().spec("actor", scores=False))
     shapes = {f"actor/weight/{piece.name}/0": (piece.size,) for piece in pieces}
     # Each held row is filled with its number, modulo what bf16 holds exactly.
@@ -160,7 +162,8 @@ def test_a_model_of_several_gb_is_exported_in_under_2_gb(tmp_path):
         exported = Pretrained(run.path / "exports/step-1/actor")
         down = next(piece for piece in pieces if "down_proj" in piece.name)
         last = torch.empty(len(down.rows), dtype=torch.bfloat16)
-        exported.find(down).read_into(last.view(torch.uint8).numpy(), down.size - len(last))
+        [stored] = exported.find(down).values()
+        stored.read_into(last.view(torch.uint8).numpy(), down.size - len(last))
         assert last.tolist() == [row % 251 for row in down.rows]
     finally:
         shutil.rmtree(run.path)
