@@ -30,14 +30,16 @@ _JOB = {
     "profile": "datasheet",
     "cluster.devices_per_node": 1,
 }
-# The model's layers, and the rows in a step.
-_CASES = ((1, 4), (2, 32))
+# Its small weights keep so many layers from drowning the odds of a call.
+_DEEP = {"num_hidden_layers": 6, "initializer_range": 0.02}
+# The model, and the rows in a step: from bound by the sleeps to bound by decoding.
+_CASES = (({"num_hidden_layers": 1}, 4), ({"num_hidden_layers": 2}, 32), (_DEEP, 32), (_DEEP, 128))
 
 
 def measure(bench: Bench) -> Iterator[Line]:
-    for layers, rows in _CASES:
+    for model, rows in _CASES:
         folder = bench.scratch()
-        keys = tool_keys(folder, _WORDS, end=_END, num_hidden_layers=layers)
+        keys = tool_keys(folder, _WORDS, end=_END, **model)
         keys |= _JOB | {"train.batch_size": rows}
         keys = {key: value for key, value in keys.items() if not key.startswith("checkpoint.")}
         keys |= {"generation.tools": f"[{folder}/nap.py:nap]", "train.steps": bench.repeats + 1}
