@@ -26,6 +26,8 @@ _JOB = {
     "generation.samples_per_prompt": 8,
     "train.kl_coef": 0,
     "train.lr": 0,
+    # No answer earns it, so training, which is not timed, has nothing to do.
+    "reward.fn": "regex:never",
     "plan": "heuristic",
     "profile": "datasheet",
     "cluster.devices_per_node": 1,
