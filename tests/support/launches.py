@@ -44,6 +44,11 @@ def score(prompts, completions, completion_ids, **columns):
         time.sleep(0.05)
     return letters(prompts, completions, completion_ids)
 '''
+# SmolLM2 solves no GSM8K problem in 16 tokens, and equal rewards would leave no gradient.
+LENGTH_REWARD = """
+def length(completions, **_):
+    return [len(str(each)) / 100 for each in completions]
+"""
 
 
 def command_line(name, *arguments):

@@ -98,7 +98,7 @@ def test_a_file_system_that_stalls_is_not_taken_for_a_hang(tmp_path):
 @pytest.mark.soak
 @pytest.mark.parametrize(
     ("valid", "steps", "idle", "final"),
-    [(1, 12, 10, True), *(pytest.param(0, 3, 3, f, marks=pytest.mark.soak) for f in (True, False))],
+    [(1, 12, 10, True), (0, 3, 3, True), (0, 3, 3, False)],
 )
 def test_a_run_whose_rewards_are_all_invalid_fails_with_the_cause(
     tmp_path, valid, steps, idle, final

@@ -134,9 +134,7 @@ def test_no_length_up_to_the_limit_needs_more_memory_than_priced(tmp_path, monke
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize(
-    "layout", [{}, {"tp": 2, "pp": 2}, pytest.param({"pp": 3}, marks=pytest.mark.soak)]
-)
+@pytest.mark.parametrize("layout", [{}, {"tp": 2, "pp": 2}, {"pp": 3}])
 def test_a_few_long_samples_give_the_same_gradient_in_less_memory(ranks, tmp_path, layout):
     lengths = [400, 150, 90, 400, 220, *range(5, 60, 5)]
     rows = [{"prompt": "ab", "completion": "cd" * (each // 2)} for each in lengths]

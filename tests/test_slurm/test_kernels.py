@@ -7,15 +7,9 @@ import pytest
 from runtime.folder import RunFolder
 from search.plan.kernels import TRITON_OPERATIONS
 from tests.support.cluster import running_cluster
-from tests.support.launches import document, launch
+from tests.support.launches import LENGTH_REWARD, document, launch
 from tests.support.runs import Finished, difference
 from tests.support.shared import shared_data
-
-# So small a model solves no problem in 16 tokens, and equal rewards would leave no gradient.
-REWARD = """
-def length(completions, **_):
-    return [len(str(each)) / 100 for each in completions]
-"""
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +21,7 @@ def cluster(own_cache):
 @pytest.mark.soak
 @pytest.mark.timeout(3600)
 def test_grpo_on_triton_gives_the_tokens_and_gradients_of_torch(cluster, smollm, tmp_path):
-    (tmp_path / "reward.py").write_text(REWARD)
+    (tmp_path / "reward.py").write_text(LENGTH_REWARD)
     keys = (
         *("cluster=slurm", "cluster.poll_seconds=1", "cluster.nodes=2", "wait=true"),
         *("cluster.devices_per_node=1", "search.seconds=10", "algorithm=grpo"),

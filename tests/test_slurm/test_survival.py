@@ -19,6 +19,7 @@ from runtime.checkpoint.manifest import describe, latest_step, published, read_m
 from search.plan.plan import load_plan
 from tests.support.cluster import running_cluster
 from tests.support.launches import (
+    LENGTH_REWARD,
     QUICK,
     SPREAD_PLAN,
     GatedRun,
@@ -435,10 +436,7 @@ def test_one_launch_profiles_searches_and_trains_a_real_model(cluster, smollm, t
     from transformers import AutoModelForCausalLM
 
     (tmp_path / "own.yaml").write_text(SPREAD_PLAN.replace("dp: 2, pp: 2", "tp: 2, pp: 2"))
-    # It solves no problem in 16 tokens, and equal rewards would change no weight.
-    (tmp_path / "reward.py").write_text(
-        "def length(completion_ids, **others):\n    return [len(ids) for ids in completion_ids]\n"
-    )
+    (tmp_path / "reward.py").write_text(LENGTH_REWARD)
     keys = (
         *(
             *SLURM,

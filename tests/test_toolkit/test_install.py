@@ -27,7 +27,7 @@ def test_only_pythons_that_megatron_core_has_wheels_for_are_admitted():
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.soak)])
+@pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_main_job_runs_from_a_folder_with_packages_of_the_same_names(tmp_path, source):
     requirement = f"git+{ROOT.as_uri()}"
     if source == "wheel":
