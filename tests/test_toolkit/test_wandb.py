@@ -203,9 +203,8 @@ def test_offline_mode_leaves_one_run_for_wandb_sync(tmp_path, server, env):
     assert not server.runs
     assert_no_key_in(run)
     [written] = (run / "wandb").iterdir()
-    subprocess.run(
-        [sys.executable, "-m", "wandb", "sync", written], env=os.environ | env, check=True
-    )
+    sync = [sys.executable, "-m", "wandb", "sync", written]
+    subprocess.run(sync, cwd=tmp_path, env=os.environ | env, check=True)
     [sent] = server.runs.values()
     assert_is_the_runs(sent.history, run)
 
