@@ -1,5 +1,6 @@
 """How much of a model each rank holds: sums over the spec's sublayers. Do not change the arrays."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
@@ -134,8 +135,7 @@ def shard_elements(spec: ModelSpec, layout: Layout, *, padded: bool = False) -> 
 
 def layer_elements(spec: ModelSpec, layout: Layout) -> ShardElements:
     """Of each kind, the most that a rank has in one layer."""
-    layers = [_layer_elements(layer, layout.tp, layout.ep) for layer in spec.distinct_layers]
-    return _by_kind(np.max(layers, axis=(0, 2, 3)).tolist(), layout)
+    return _by_kind(_most_in_a_layer(spec, layout.tp, layout.ep), layout)
 
 
 def trained_by_layer(spec: ModelSpec) -> np.ndarray:
@@ -168,7 +168,13 @@ def trained_parameters(spec: ModelSpec) -> int:
     return int(shard_elements(spec, Layout()).trained.item())
 
 
-def _by_kind(kinds: list[Numbers], layout: Layout) -> ShardElements:
+@lru_cache(maxsize=4096)
+def _most_in_a_layer(spec: ModelSpec, tp: int, ep: int) -> tuple[int, ...]:
+    layers = [_layer_elements(layer, tp, ep) for layer in spec.distinct_layers]
+    return tuple(np.max(layers, axis=(0, 2, 3)).tolist())
+
+
+def _by_kind(kinds: Sequence[Numbers], layout: Layout) -> ShardElements:
     dense, experts, frozen = kinds
     owned = dense / layout.dp + experts / layout.degree("edp")
     return ShardElements(dense=dense, experts=experts, frozen=frozen, owned=owned)
