@@ -113,9 +113,11 @@ def _chains(planner: Planner, seed: int) -> float:
 
 
 def scale() -> None:
-    for nodes, each in ((3, 8), (5, 8), (8, 4), (128, 8)):
+    """The largest cluster comes twice: with the default clock, and with time to end by itself."""
+    for nodes, each, seconds in ((3, 8, 0), (5, 8, 0), (8, 4, 0), (128, 8, 0), (128, 8, 600)):
         size = f"cluster.nodes={nodes} cluster.devices_per_node={each}"
-        planner = Planner(problem_of(f"{LARGE} {size} train.batch_size={32 * nodes * each}"))
+        problem = problem_of(f"{LARGE} {size} train.batch_size={32 * nodes * each}")
+        planner = Planner(problem, seconds=seconds)
         found = planner.search()
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
         print(

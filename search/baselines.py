@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cache, reduce
 from itertools import combinations, groupby, permutations
-from math import inf
+from math import inf, sqrt
 
 from search.bounds import CandidateBound
 from search.estimate.candidate import Candidate
@@ -11,6 +11,9 @@ from search.estimate.estimator import Estimate, Estimator
 from search.plan.graph import Kind
 from search.plan.placement import Layout
 from search.space import Space, expert_splits, layouts_of, moved, suited
+
+# The number of devices of each group of calls.
+Sizes = tuple[int, ...]
 
 
 def sort_key(estimate: Estimate) -> tuple[float, float]:
@@ -23,11 +26,9 @@ def best_offload(
     """Tries offload on the `free` calls, and then host optimizers, where memory is short."""
     best = _offloading(estimator, candidate, free)
     calls = [call for call in estimator.may_stream if call not in candidate.host_optimizer]
-    if best.fits:
-        # One may also take the place of an offload that was tried here.
-        moving = [n for n in calls if best.candidate.offload[n] and not candidate.offload[n]]
-        calls = sorted({*moving, *_sharing_cramped_devices(estimator, best, calls)})
-    for chosen in _subsets(calls):
+    # One may also take the place of an offload that was tried here.
+    moving = [n for n in calls if best.candidate.offload[n] and not candidate.offload[n]]
+    for chosen in _subsets(sorted({*moving, *_could_make_room(estimator, best, calls)})):
         hosted = reduce(lambda each, call: each.with_host_optimizer(call, True), chosen, candidate)
         best = min(best, _offloading(estimator, hosted, free), key=sort_key)
     return best
@@ -41,9 +42,7 @@ def _offloading(
     homes = [home for home in estimator.offloadable(candidate) if free is None or home in free]
     homes = [home for home in homes if home not in candidate.host_optimizer]
     estimates = [plain]
-    for chosen in _subsets(
-        _sharing_cramped_devices(estimator, plain, homes) if plain.fits else homes
-    ):
+    for chosen in _subsets(_could_make_room(estimator, plain, homes)):
         offload = tuple(given or n in chosen for n, given in enumerate(candidate.offload))
         estimates.append(estimator.estimate(candidate._replace(offload=offload)))
     return min(estimates, key=sort_key)
@@ -79,11 +78,10 @@ def best_ep(
     return best
 
 
-def _sharing_cramped_devices(
-    estimator: Estimator, estimate: Estimate, calls: Iterable[int]
-) -> list[int]:
-    """Those that could make room for a call that is short of memory."""
+def _could_make_room(estimator: Estimator, estimate: Estimate, calls: Iterable[int]) -> list[int]:
+    """Those on a device that overflows, or where a call is short of memory."""
     devices = cramped_devices(estimator, estimate)
+    devices.update((estimate.used.max(axis=0) > estimator.resident.usable).nonzero()[0].tolist())
     return [n for n in calls if not devices.isdisjoint(estimate.candidate.layouts[n].devices)]
 
 
@@ -172,38 +170,68 @@ def split(space: Space) -> Estimate | None:
 
 
 def _separate(space: Space, groups: list[list[str]]) -> Estimate | None:
-    """Each group of one model's calls on devices of its own, in one layout."""
+    """Each group of one model's calls on devices of its own, in one layout.
+
+    The sizes are found roughly by the cycle bound, which is cheap, and then by estimates.
+    """
     estimator, problem, graph = space.estimator, space.problem, space.estimator.graph
-    layouts = [_own_layouts(space, names) for names in groups]
-    tried: dict[tuple[int, ...], Estimate | None] = {}
-    floor = CandidateBound(estimator)
-
-    def place(sizes: Sequence[int], limit: float) -> Estimate | None:
-        """The groups on meshes of these sizes; None if that cannot be, or beat `limit`."""
-        if tuple(sizes) not in tried:
-            firsts = _pack(sizes, problem.config.cluster.nodes, problem.devices_per_node)
-            tried[tuple(sizes)] = None
-            if firsts is not None:
-                own = zip(groups, layouts, sizes, firsts, strict=True)
-                at = {c: moved(each[n], first) for names, each, n, first in own for c in names}
-                candidate = Candidate.plain(graph, [at[name] for name in graph.placed])
-                if floor(candidate) < limit:
-                    tried[tuple(sizes)] = best_offload(estimator, candidate)
-        return tried[tuple(sizes)]
-
+    layouts, bound = [_own_layouts(space, names) for names in groups], CandidateBound(estimator)
     if not all(layouts):
         return None
-    return _trade_devices([sorted(each) for each in layouts], problem.devices, place)
+
+    def place(sizes: Sizes) -> Candidate | None:
+        firsts = _pack(sizes, problem.config.cluster.nodes, problem.devices_per_node)
+        if firsts is None:
+            return None
+        own = zip(groups, layouts, sizes, firsts, strict=True)
+        at = {call: moved(each[n], first) for names, each, n, first in own for call in names}
+        return Candidate.plain(graph, [at[name] for name in graph.placed])
+
+    @cache
+    def floor(sizes: Sizes) -> float:
+        return bound(candidate) if (candidate := place(sizes)) else inf
+
+    @cache
+    def priced(sizes: Sizes) -> Estimate | None:
+        return best_offload(estimator, candidate) if (candidate := place(sizes)) else None
+
+    def faster(trial: Sizes, sizes: Sizes) -> bool:
+        if floor(trial) == inf or not (best := priced(sizes)):
+            return floor(trial) < inf
+        found = None if best.fits and floor(trial) >= best.step_seconds else priced(trial)
+        return bool(found and sort_key(found) < sort_key(best))
+
+    choices = [sorted(each) for each in layouts]
+    work = [
+        size * sum(estimator.prices.call(name, own[size]).floor for name in names)
+        for names, own, size in zip(groups, layouts, map(max, choices), strict=True)
+    ]
+    ends = []
+    for start in tuple(map(min, choices)), _shares(choices, work, problem.devices):
+        rough = _trade_devices(start, choices, problem.devices, lambda a, b: floor(a) < floor(b))
+        ends.append(priced(_trade_devices(rough, choices, problem.devices, faster)))
+    return _best(ends)
+
+
+def _shares(choices: list[list[int]], work: list[float], devices: int) -> Sizes:
+    """Sizes by the root of each group's work, which is best where the groups run in turn.
+
+    A descent from the smallest sizes can stall, as groups that run side by side gain only if all
+    of them grow.
+    """
+    scale = devices / sum(map(sqrt, work))
+    return tuple(
+        max((size for size in own if size <= scale * sqrt(each)), default=own[0])
+        for own, each in zip(choices, work, strict=True)
+    )
 
 
 def _trade_devices(
-    choices: list[list[int]], devices: int, place: Callable[[Sequence[int], float], Estimate | None]
-) -> Estimate | None:
+    sizes: Sizes, choices: list[list[int]], devices: int, better: Callable[[Sizes, Sizes], bool]
+) -> Sizes:
     """Pairwise descent: two groups at a time divide the devices that the others leave."""
-    sizes = [each[0] for each in choices]
-    best = place(sizes, inf)
     pairs = list(permutations(range(len(sizes)), 2)) or [(0, 0)]
-    improved = best is not None
+    improved = True
     while improved:
         improved = False
         for taker, giver in pairs:
@@ -213,11 +241,9 @@ def _trade_devices(
                 room = devices - sum(trial)
                 for rest in reversed([n for n in choices[giver] if n <= room][-2:] or [0]):
                     trial[giver] = size if giver == taker else rest
-                    limit = best.step_seconds if best and best.fits else inf
-                    found = place(trial, limit) if trial[giver] else None
-                    if found and best and sort_key(found) < sort_key(best):
-                        best, sizes, improved = found, [*trial], True
-    return best
+                    if trial[giver] and better(tuple(trial), sizes):
+                        sizes, improved = tuple(trial), True
+    return sizes
 
 
 def _own_layouts(space: Space, names: list[str]) -> dict[int, Layout]:

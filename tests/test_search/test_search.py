@@ -134,6 +134,15 @@ def test_the_heuristic_takes_the_largest_tp_and_the_least_pp_that_fits():
     assert on_device.prices.call("actor_train", replace(layout, dp=4, pp=2)).floor == inf
 
 
+@pytest.mark.soak
+def test_split_does_not_stall_on_a_large_cluster():
+    def seconds(nodes):
+        problem = problem_of(f"{LARGE} cluster.nodes={nodes} train.batch_size={256 * nodes}")
+        return Planner(problem, seconds=600).baselines["split"].step_seconds
+
+    assert seconds(128) < 1.1 * seconds(16)
+
+
 def test_split_gives_each_model_one_layout_on_devices_of_its_own():
     planner = quickly("cluster.nodes=3")
     placed = set(
