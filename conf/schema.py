@@ -121,6 +121,18 @@ class Config:
             raise InputError(
                 "workload.force_lengths=true needs workload.response_tokens, the mean length."
             )
+        mean, longest = self.workload.tool_seconds, self.workload.longest_tool_seconds
+        if mean is not None and longest is not None and longest < mean:
+            raise InputError(
+                f"workload.longest_tool_seconds={longest:g} is below the mean, "
+                f"workload.tool_seconds={mean:g}."
+            )
+        results, whole = self.workload.tool_tokens, self.workload.response_tokens
+        if results and whole and results >= whole:
+            raise InputError(
+                f"workload.tool_tokens={results:g} must be below workload.response_tokens={whole}, "
+                "which includes them."
+            )
 
     @property
     def dtype(self) -> str:

@@ -42,7 +42,7 @@ def tool_notes(problem: Problem) -> Iterator[str]:
         yield (
             "Tool time is not priced, and every token is taken to be sampled. Set "
             "workload.tool_turns, workload.tool_tokens, workload.tool_seconds and "
-            "workload.longest_tool_seconds."
+            "workload.longest_tool_seconds, or first run 3 steps with a measured profile."
         )
     elif not known & {"tool_seconds", "longest_tool_seconds"}:
         yield (
