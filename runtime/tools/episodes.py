@@ -10,7 +10,7 @@ from runtime.data.examples import template_inputs
 from runtime.data.rows import Message, Record, Rows
 from runtime.data.source import RowError
 from runtime.tools.messages import ServerSettings, TurnReply, TurnRequest
-from runtime.tools.pool import ToolError, ToolPool
+from runtime.tools.pool import ToolError, ToolPool, ToolTimeoutError
 from runtime.tools.session import Session
 from runtime.tools.turn_format import TurnFormat
 
@@ -80,6 +80,11 @@ class Episodes:
                 reply.tokens = self._append(request, record, results, episode)
             except RowError as error:
                 reply.warnings["ends"] = f"an answer to {record.place} ends at its calls: {error}"
+            if episode.overflowed:
+                reply.warnings["overflow"] = (
+                    f"an answer to {record.place} ends at its calls, as their results do not fit "
+                    "into generation.max_new_tokens."
+                )
         reply.done = len(reply.tokens) in (0, request.room)
         if reply.done and (session := self._environments.pop(request.number, None)):
             episode.environment = self._first_states.pop(request.number)
@@ -96,6 +101,7 @@ class Episodes:
                 name, arguments = call["name"], call["arguments"]
                 if name not in self._names:
                     results.append((name, ToolError(f"Tool {name} not found.")))
+                    reply.warnings["unknown"] = f"the model called {name!r:.80}, which is no tool."
                     continue
                 try:
                     seed = request.seed + number
@@ -103,11 +109,13 @@ class Episodes:
                 except ToolError as error:
                     result = error
                     kind = f"{name} {error.trace.partition(':')[0]}"
-                    reply.warnings[kind] = f"the model gets the error of {name}: {error.trace}"
+                    reply.warnings[kind] = f"a call of {name} failed: {error.trace}"
                 results.append((name, result))
         if request.number not in self._environments:
             session.close()
-        results = results or [("malformed_call", ToolError(_MALFORMED))]
+        if not results:
+            results = [("malformed_call", ToolError(_MALFORMED))]
+            reply.warnings["malformed"] = "the model wrote a malformed call."
         episode.turns += 1
         episode.calls += len(results)
         episode.errors += sum(isinstance(result, ToolError) for _, result in results)
@@ -154,6 +162,8 @@ class Episodes:
         self, job: str, error: Exception, record: Record, episode: Episode, reply: TurnReply
     ) -> None:
         episode.invalid, cause = True, getattr(error, "trace", error)
+        if isinstance(error, ToolTimeoutError):
+            cause = "it took longer than generation.tool_timeout_seconds."
         environment = self._settings.generation.environment
         reply.failure = f"{job} of {environment} failed on {record.place}: {cause}"
 

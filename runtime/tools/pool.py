@@ -31,6 +31,10 @@ class WorkerLostError(ToolError):
     """A job ran out of time or took its process down. The worker must be killed."""
 
 
+class ToolTimeoutError(WorkerLostError):
+    """A job ran out of time."""
+
+
 class ToolWorker:
     def __init__(
         self, pid: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
@@ -44,7 +48,7 @@ class ToolWorker:
             async with asyncio.timeout(seconds):
                 reply = json.loads(await self.reader.readline())
         except TimeoutError:
-            raise WorkerLostError(f"The tool timed out after {seconds:g} s.") from None
+            raise ToolTimeoutError(f"The tool timed out after {seconds:g} s.") from None
         except (ValueError, ConnectionError):
             raise WorkerLostError("The tool's process died.") from None
         if "error" in reply:

@@ -23,9 +23,15 @@ class Toolbox:
         self._spec, self._max_bytes, self._keeps_state = environment, max_bytes, keeps_state
         functions = [_load("generation.tools", each) for each in tools]
         for spec, function in zip(tools, functions, strict=True):
+            if inspect.isclass(function):
+                raise TypeError(
+                    f"generation.tools: {spec} is no function. A class goes in "
+                    "generation.environment."
+                )
             if not inspect.isroutine(inspect.unwrap(function)):
-                advice = " A class goes in generation.environment." * inspect.isclass(function)
-                raise TypeError(f"generation.tools: {spec} is no function.{advice}")
+                raise TypeError(
+                    f"generation.tools: {spec} is no function. Write one that calls it."
+                )
         self._functions = {function.__name__: function for function in functions}
         self._class = _load("generation.environment", environment) if environment else None
         self._instance: Any = None
@@ -36,6 +42,13 @@ class Toolbox:
                     f"generation.environment={environment} is no class with reset(). In place of "
                     "a factory, write a subclass that needs no arguments."
                 )
+            try:
+                inspect.signature(self._class.__init__).bind(self)
+            except TypeError as error:
+                raise TypeError(
+                    f"generation.environment={environment} is made with no arguments: {error}. "
+                    "Write a subclass that needs none."
+                ) from None
             names = (name for name, _ in inspect.getmembers(self._class, inspect.isfunction))
             self._methods = [n for n in names if not n.startswith("_") and n not in _NOT_TOOLS]
         listed = [*(function.__name__ for function in functions), *self._methods]
@@ -97,6 +110,8 @@ class Toolbox:
 
     def _run(self, function: Callable[..., Any], arguments: Any) -> Any:
         result = function(**arguments)
+        if inspect.isgenerator(result) or inspect.isasyncgen(result):
+            raise TypeError("The function yields, and must return its result.")
         return event_loop().run_until_complete(result) if inspect.isawaitable(result) else result
 
 

@@ -106,7 +106,7 @@ class TurnFormat:
             "The model's form of a tool call is unknown. Its tokenizer has no response_template, "
             f"and its chat template writes no call in the form of {', or of '.join(forms)}. Add a "
             "response_template to tokenizer_config.json, or set data.chat_template to a template "
-            "with one of those forms."
+            "with one of those forms. The tokenizer must also be able to spell a call."
         )
 
     def _header(self) -> str:

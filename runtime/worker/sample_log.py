@@ -57,7 +57,9 @@ def sample_lines(
 
 
 def _turns(episode: Episode) -> dict[str, Any]:
-    turns = {"messages": episode.messages, "tool_errors": episode.failed}
+    turns: dict[str, Any] = {"messages": episode.messages, "tool_errors": episode.failed}
+    if episode.overflowed:
+        turns["tool_overflow"] = True
     if not episode.prompt:
         return turns
     return turns | {"question": episode.prompt[-1]["content"], "prompt": episode.prompt_text}

@@ -53,6 +53,8 @@ def fail(how: str) -> str:
         os.kill(os.getpid(), 9)
     if how == "flood":
         return "y" * 100_000_000
+    if how == "yield":
+        return (each for each in how)
     raise ValueError("no luck")
 
 class Counter:

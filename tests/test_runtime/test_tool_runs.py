@@ -11,6 +11,7 @@ from runtime.checkpoint.manifest import parse_manifest
 from tests.support.models import load, logprobs
 from tests.support.runs import assert_same_result, at, difference, train
 from tests.support.tools import call, tool_keys
+from toolkit.report.__main__ import write_report
 
 WORDS = [call("add", a=1, b=2), call("roll"), " yes", " no", " maybe", " so"]
 PLANS = {
@@ -222,6 +223,16 @@ def test_every_algorithm_that_generates_takes_tools(ranks, tmp_path, algorithm):
 def test_replicas_that_share_experts_wait_for_tools_together(ranks, tmp_path, more):
     case = Case(ranks, tmp_path, {"generation.routing_replay": True, **more}, family="mixtral")
     case.assert_same(tmp_path / "run", {"rest": at(dp=2, ep=2, pp=2)})
+
+
+@soak
+def test_a_sample_says_that_its_results_did_not_fit(ranks, tmp_path):
+    keys = tool_keys(tmp_path, WORDS) | {"generation.max_new_tokens": 12, "train.steps": 1}
+    run = train(ranks, tmp_path / "run", keys)
+    marked = [each.get("tool_overflow", False) for each in run.samples]
+    assert any(marked)
+    assert run.column("tool_overflow_share") == [pytest.approx(sum(marked) / len(marked))]
+    assert "The results did not fit" in write_report(tmp_path / "run").read_text()
 
 
 @soak

@@ -182,6 +182,7 @@ def test_the_limits_of_length_and_of_turns_are_trls(server):
         ('<tool_call>{"name": "add", "arguments": 7}</tool_call>', "must be a mapping"),
         (call("subtract"), "Tool subtract not found."),
         (call("fail", how="raise"), "no luck"),
+        (call("fail", how="yield"), "must return its result"),
         (call("fail", how="hang"), "timed out after 1.5 s"),
         (call("fail", how="die"), "process died"),
         (call("fail", how="flood"), "100000000 bytes, over the limit of 100000"),
@@ -192,6 +193,21 @@ def test_a_bad_call_costs_one_turn(server, server_of, turn, error):
     *_, episode = server.play(turn, call("add", a=2, b=2), "Four.")
     assert error in results(episode)[0] and results(episode)[1] == "4"
     assert (episode.errors, episode.failed, episode.invalid) == (1, [1], False)
+
+
+@pytest.mark.parametrize(
+    ("turn", "warning"),
+    [
+        (call("subtract"), "'subtract', which is no tool"),
+        ("<tool_call>{</tool_call>", "a malformed call"),
+        (call("fail", how="raise"), "a call of fail failed: ValueError: no luck"),
+    ],
+)
+def test_the_log_hears_of_a_bad_call_and_of_results_that_do_not_fit(server, turn, warning):
+    [tokens], prompt = server.encode([turn]), server.rows.prompt(1).tolist()
+    reply = server.ask(replace(server.request(), tokens=tokens, prefix=prompt, ended=True, room=1))
+    error, overflow = reply.warnings.values()
+    assert warning in error and "do not fit into generation.max_new_tokens" in overflow
 
 
 def is_running(pid):

@@ -26,6 +26,16 @@ class Broken(Counter):
     def reset(self, **row):
         raise KeyError("level")
 
+class Needy(Counter):
+    def __init__(self, level):
+        self.level = level
+
+class Slow(Counter):
+    def reset(self):
+        __import__("time").sleep(60)
+
+bound = __import__("functools").partial(add, b=1)
+
 class Silent:
     def reset(self):
         return "Say something."
@@ -69,6 +79,11 @@ ENVIRONMENT = "generation.tools=[] generation.environment=FILE:"
                 ("generation.tools=[FILE:bare]", "bare needs type hints and a Google docstring"),
                 (f"{ENVIRONMENT}Broken", r"reset\(\) of .*Broken failed on rows.jsonl line 1: Key"),
                 (f"{ENVIRONMENT}Silent reward.fn=null", r"needs a reward.* get_reward\(\)"),
+                (f"{ENVIRONMENT}Needy", "no arguments: .*'level'. Write a subclass"),
+                (f"{ENVIRONMENT}Slow generation.tool_timeout_seconds=3", "than generation.tool_ti"),
+                ("generation.tools=[FILE:bound]", "no function. Write one that calls it"),
+                ("workload.tool_seconds=10 workload.longest_tool_seconds=5", "below the mean"),
+                ("workload.tool_tokens=50 workload.response_tokens=40", "which includes them"),
                 ("reward.fn=FILE:doubled", "argument environments.* Set generation.environment"),
             ]
         ),
@@ -145,8 +160,9 @@ def test_a_killed_run_resumes_to_the_same_samples(tmp_path, more):
     source = (tmp_path / "tools.py").read_text()
     (tmp_path / "tools.py").write_text(source.replace("Adds.", "Sums."))
     assert "describe the tool add otherwise" in launch("--resume", killed, status=2).said
-    (tmp_path / "tools.py").write_text(source)
-    launch("--resume", killed)
+    (tmp_path / "tools.py").write_text(source + "\n")
+    said = launch("--resume", killed).said.partition("resumed from")[0]
+    assert "tools.py has changed" in said and "tools' results are kept" in said
     assert lines(killed / "samples.jsonl") == lines(whole / "samples.jsonl")
     assert '"role": "tool"' in json.dumps(lines(whole / "samples.jsonl")[-12:])
 

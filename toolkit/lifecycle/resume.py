@@ -126,7 +126,7 @@ def check_resume(run: Run, checked: Checked) -> Resumption:
     if not state.config:
         raise _cannot_compare(run, run.config)
     changes, step = differences(run, config), state.checkpoint_step
-    notes = _check_same_run(state, checked, changes)
+    edits = _check_same_run(state, checked, changes)
     losses = state.losses
     if state.finished and config.train.steps <= state.step:
         exports = state.config.checkpoint.final
@@ -141,12 +141,15 @@ def check_resume(run: Run, checked: Checked) -> Resumption:
             f"train.steps={config.train.steps}, but {run.path} has already saved step {step}. "
             f"Set train.steps={step} to export it, or more to go on."
         )
+    notes = [*edits]
     if state.config.reward.on_none is None:
         notes += _changes_of_release(config, inputs, run.stored_inputs())
     plan = run.stored_plan()
     notes += [*filter(None, [losses]), *_gaps(state, step)]
     if state.manifest and (dropped := state.manifest.dropped_answers(config)):
         notes.append(dropped)
+    elif edits and state.manifest and state.manifest.begun and config.generation.has_tools:
+        notes.append("The checkpoint holds answers for later steps. Their tools' results are kept.")
     notes += describe_evaluation_change(state, checked)
     notes += [] if plan else [f"{run.plan} is missing or damaged."]
     graph = checked.graph

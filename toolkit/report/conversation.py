@@ -9,7 +9,7 @@ from toolkit.report.page import ends
 from toolkit.run_folder.metrics import Line
 from toolkit.terminal.text import spell_value
 
-CONVERSATION_FIELDS = ("messages", "tool_errors")
+CONVERSATION_FIELDS = ("messages", "tool_errors", "tool_overflow")
 # Of one conversation, which so has as much room as an answer without tools.
 _MAX_PARTS, _MAX_CHARACTERS = 40, 8000
 _MAX_RESULT_CHARACTERS = 1000
@@ -37,6 +37,8 @@ def conversation(line: Line) -> list[ShownPart]:
     if (extra := len(parts) - _MAX_PARTS) > 1:
         gap = ShownPart(kind="gap", text=f"[… {extra:,} turns, calls and results left out …]")
         parts[_MAX_PARTS // 2 : -_MAX_PARTS // 2] = [gap]
+    if line.get("tool_overflow"):
+        parts.append(ShownPart(kind="gap", text="[The results did not fit, so the answer ended.]"))
     return _shortened(parts)
 
 
