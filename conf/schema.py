@@ -127,12 +127,6 @@ class Config:
                 f"workload.longest_tool_seconds={longest:g} is below the mean, "
                 f"workload.tool_seconds={mean:g}."
             )
-        results, whole = self.workload.tool_tokens, self.workload.response_tokens
-        if results and whole and results >= whole:
-            raise InputError(
-                f"workload.tool_tokens={results:g} must be below workload.response_tokens={whole}, "
-                "which includes them."
-            )
 
     @property
     def dtype(self) -> str:

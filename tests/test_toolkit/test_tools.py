@@ -83,7 +83,6 @@ ENVIRONMENT = "generation.tools=[] generation.environment=FILE:"
                 (f"{ENVIRONMENT}Slow generation.tool_timeout_seconds=3", "than generation.tool_ti"),
                 ("generation.tools=[FILE:bound]", "no function. Write one that calls it"),
                 ("workload.tool_seconds=10 workload.longest_tool_seconds=5", "below the mean"),
-                ("workload.tool_tokens=50 workload.response_tokens=40", "which includes them"),
                 ("reward.fn=FILE:doubled", "argument environments.* Set generation.environment"),
             ]
         ),
