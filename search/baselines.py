@@ -8,6 +8,7 @@ from math import inf, sqrt
 from search.bounds import CandidateBound
 from search.estimate.candidate import Candidate
 from search.estimate.estimator import Estimate, Estimator
+from search.estimate.problem import GB
 from search.plan.graph import Kind
 from search.plan.placement import Layout
 from search.space import Space, expert_splits, layouts_of, moved, suited
@@ -79,7 +80,9 @@ def best_ep(
 
 
 def _could_make_room(estimator: Estimator, estimate: Estimate, calls: Iterable[int]) -> list[int]:
-    """Those on a device that overflows, or where a call is short of memory."""
+    """Those on a device that overflows or where a call is short of memory; for a full host, all."""
+    if estimate.host_bytes > estimator.problem.host_limit.gb * GB:
+        return list(calls)
     devices = cramped_devices(estimator, estimate)
     devices.update((estimate.used.max(axis=0) > estimator.resident.usable).nonzero()[0].tolist())
     return [n for n in calls if not devices.isdisjoint(estimate.candidate.layouts[n].devices)]
