@@ -13,6 +13,10 @@ from runtime.rewards.imports import import_file
 _NOT_TOOLS = ("reset", "get_reward")
 
 
+class ResultTooLargeError(Exception):
+    """A type of its own, as the log shows one error of each type for a tool."""
+
+
 class Toolbox:
     """Its public methods are a worker's jobs. It has at most one instance of the environment."""
 
@@ -37,23 +41,17 @@ class Toolbox:
         self._instance: Any = None
         self._methods: list[str] = []
         if environment:
-            if not (inspect.isclass(self._class) and hasattr(self._class, "reset")):
-                raise TypeError(
-                    f"generation.environment={environment} is no class with reset(). In place of "
-                    "a factory, write a subclass that needs no arguments."
-                )
-            try:
-                inspect.signature(self._class.__init__).bind(self)
-            except TypeError as error:
-                raise TypeError(
-                    f"generation.environment={environment} is made with no arguments: {error}. "
-                    "Write a subclass that needs none."
-                ) from None
+            _check_environment(environment, self._class)
             names = (name for name, _ in inspect.getmembers(self._class, inspect.isfunction))
             self._methods = [n for n in names if not n.startswith("_") and n not in _NOT_TOOLS]
         listed = [*(function.__name__ for function in functions), *self._methods]
         if twice := [name for name in listed if listed.count(name) > 1]:
             raise ValueError(f"two tools are named {twice[0]}. Rename one.")
+        for name, tool in self._tools().items():
+            if inspect.isgeneratorfunction(tool) or inspect.isasyncgenfunction(tool):
+                raise TypeError(
+                    f"the tool {name} yields, and must return its result.{self._hint(name)}"
+                )
 
     def describe(self) -> dict[str, Any]:
         """The tools' JSON schemas. The worker is of no further use, as it can import no torch."""
@@ -61,14 +59,13 @@ class Toolbox:
         from transformers.utils.chat_template_utils import get_json_schema
 
         schemas = []
-        for name, tool in (self._functions | {n: self._unmade(n) for n in self._methods}).items():
+        for name, tool in self._tools().items():
             try:
                 schemas.append(get_json_schema(tool))
             except Exception as error:
-                hidden = " A method whose name starts with _ is no tool." * (name in self._methods)
-                cause = str(error).rstrip(".!")
+                cause, hint = str(error).rstrip(".!"), self._hint(name)
                 raise ValueError(
-                    f"the tool {name} needs type hints and a Google docstring: {cause}.{hidden}"
+                    f"the tool {name} needs type hints and a Google docstring: {cause}.{hint}"
                 ) from None
         return {"schemas": schemas, "rewards": hasattr(self._class, "get_reward")}
 
@@ -87,7 +84,10 @@ class Toolbox:
         tool = getattr(self._instance, name) if name in self._methods else self._functions[name]
         text = _text(self._run(tool, arguments))
         if (size := len(text.encode())) > self._max_bytes:
-            raise ValueError(f"The result has {size} bytes, over the limit of {self._max_bytes}.")
+            raise ResultTooLargeError(
+                f"The result has {size} bytes, over the limit of {self._max_bytes} "
+                "(generation.tool_max_bytes)."
+            )
         return text
 
     def finish(self) -> dict[str, Any]:
@@ -101,6 +101,12 @@ class Toolbox:
 
     def _state(self) -> dict[str, Any] | None:
         return snapshot(self._instance, self._spec) if self._spec and self._keeps_state else None
+
+    def _tools(self) -> dict[str, Callable[..., Any]]:
+        return self._functions | {name: self._unmade(name) for name in self._methods}
+
+    def _hint(self, name: str) -> str:
+        return " A method whose name starts with _ is no tool." if name in self._methods else ""
 
     def _unmade(self, name: str) -> Callable[..., Any]:
         """A method with no instance, which may need a compute node to be made."""
@@ -124,6 +130,23 @@ def _load(key: str, spec: str) -> Any:
         own = (n for n, v in vars(module).items() if getattr(v, "__module__", 0) == module.__name__)
         raise NameError(f"{key}: {file} has no {name}, only {', '.join(own) or 'imports'}.")
     return getattr(module, name)
+
+
+def _check_environment(spec: str, found: Any) -> None:
+    if not inspect.isclass(found):
+        raise TypeError(
+            f"generation.environment={spec} is no class with reset(). In place of a factory, "
+            "write a subclass that needs no arguments."
+        )
+    if not hasattr(found, "reset"):
+        raise TypeError(f"generation.environment={spec} needs a method reset(self, **row).")
+    try:
+        inspect.signature(found.__init__).bind(None)
+    except TypeError as error:
+        raise TypeError(
+            f"generation.environment={spec} cannot be made with no arguments: {error}. "
+            "Write a subclass that needs none."
+        ) from None
 
 
 def _is_blocks(value: Any) -> bool:

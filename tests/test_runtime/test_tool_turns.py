@@ -210,6 +210,14 @@ def test_the_log_hears_of_a_bad_call_and_of_results_that_do_not_fit(server, turn
     assert warning in error and "do not fit into generation.max_new_tokens" in overflow
 
 
+def test_a_result_too_large_hides_no_error_of_its_tool_from_the_log(server):
+    [tokens] = server.encode([call("fail", how="flood") + "\n" + call("fail", how="raise")])
+    prompt = server.rows.prompt(1).tolist()
+    reply = server.ask(replace(server.request(), tokens=tokens, prefix=prompt, ended=True, room=1))
+    large, raised, _ = reply.warnings.values()
+    assert "generation.tool_max_bytes" in large and "no luck" in raised
+
+
 def is_running(pid):
     stat = Path(f"/proc/{pid}/stat")
     return stat.exists() and stat.read_text().split()[2] != "Z"

@@ -55,6 +55,12 @@ def test_a_benchmark_has_no_score_and_a_healthy_run_no_warning():
     assert learning_warnings(Config(), healthy, healthy) == {}
 
 
+def test_results_that_often_do_not_fit_are_warned_of():
+    assert learning_warnings(Config(), journal(tool_overflow_share=[0.1, 0.3]), []) == {}
+    [text] = learning_warnings(Config(), journal(tool_overflow_share=[0.2, 0.6]), []).values()
+    assert text.startswith("40% ") and "return less" in text
+
+
 def ranked(finals, metric="eval/reward", axis="train.lr", repeats=1):
     """`finals` are each setting's scores by seed. A word is the state of a run that has none."""
     rows = {}

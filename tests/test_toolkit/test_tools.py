@@ -36,6 +36,16 @@ class Slow(Counter):
 
 bound = __import__("functools").partial(add, b=1)
 
+def stream():
+    yield "a"
+
+class Streaming(Counter):
+    async def stream(self):
+        yield "a"
+
+class Empty:
+    pass
+
 class Silent:
     def reset(self):
         return "Say something."
@@ -79,6 +89,9 @@ ENVIRONMENT = "generation.tools=[] generation.environment=FILE:"
                 ("generation.tools=[FILE:bare]", "bare needs type hints and a Google docstring"),
                 (f"{ENVIRONMENT}Broken", r"reset\(\) of .*Broken failed on rows.jsonl line 1: Key"),
                 (f"{ENVIRONMENT}Silent reward.fn=null", r"needs a reward.* get_reward\(\)"),
+                ("generation.tools=[FILE:stream]", "stream yields, and must return"),
+                (f"{ENVIRONMENT}Streaming", "stream yields, .* starts with _ is no tool"),
+                (f"{ENVIRONMENT}Empty", "needs a method reset"),
                 (f"{ENVIRONMENT}Needy", "no arguments: .*'level'. Write a subclass"),
                 (f"{ENVIRONMENT}Slow generation.tool_timeout_seconds=3", "than generation.tool_ti"),
                 ("generation.tools=[FILE:bound]", "no function. Write one that calls it"),

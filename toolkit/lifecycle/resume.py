@@ -279,7 +279,8 @@ def _check_same_run(state: RunState, checked: Checked, changes: dict[str, str]) 
         notes.append(sentence)
     if before and not refused and (tools := _changed_tools(before, inputs)):
         refused = [
-            f"the prompts describe {', '.join(tools)} otherwise (name, signature or docstring)"
+            f"the prompts describe {', '.join(tools)} otherwise (restore the name, signature and "
+            "docstring; the code may differ)"
         ]
     if other and not refused:
         for name in other:

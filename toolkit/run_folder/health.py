@@ -28,6 +28,7 @@ def learning_warnings(
         "invalid held-out rewards": _invalid_rewards(evaluations, "evaluations"),
         "cut-off answers": _cut_off(metrics[-_RECENT_STEPS:], "the latest steps' answers")
         or _cut_off(evaluations[-1:], "the latest held-out answers"),
+        "tool overflow": _tool_overflow(metrics[-_RECENT_STEPS:]),
     }
     return {name: text for name, text in signs.items() if text}
 
@@ -76,4 +77,14 @@ def _cut_off(lines: Sequence[Line], answers: str) -> str:
     return (
         f"{fmean(shares):.0%} of {answers} were cut off before their end. Raise "
         "generation.max_new_tokens, or check that the model ends its answers."
+    )
+
+
+def _tool_overflow(lines: Sequence[Line]) -> str:
+    shares = series(lines, "tool_overflow_share").values()
+    if not shares or fmean(shares) <= _MAX_CUT_OFF_SHARE:
+        return ""
+    return (
+        f"{fmean(shares):.0%} of the latest steps' answers ended at their calls, as the results "
+        "did not fit. Raise generation.max_new_tokens, or have the tools return less."
     )
