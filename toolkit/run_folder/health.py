@@ -28,7 +28,12 @@ def learning_warnings(
         "invalid held-out rewards": _invalid_rewards(evaluations, "evaluations"),
         "cut-off answers": _cut_off(metrics[-_RECENT_STEPS:], "the latest steps' answers")
         or _cut_off(evaluations[-1:], "the latest held-out answers"),
-        "tool overflow": _tool_overflow(metrics[-_RECENT_STEPS:]),
+        "tool overflow": _high_share(
+            metrics[-_RECENT_STEPS:],
+            "tool_overflow_share",
+            "the latest steps' answers ended at their calls, as the results did not fit. Raise "
+            "generation.max_new_tokens, or have the tools return less.",
+        ),
     }
     return {name: text for name, text in signs.items() if text}
 
@@ -71,20 +76,15 @@ def _invalid_rewards(lines: Sequence[Line], kind: str) -> str:
 
 
 def _cut_off(lines: Sequence[Line], answers: str) -> str:
-    shares = series(lines, "cut_off_share").values()
-    if not shares or fmean(shares) <= _MAX_CUT_OFF_SHARE:
-        return ""
-    return (
-        f"{fmean(shares):.0%} of {answers} were cut off before their end. Raise "
-        "generation.max_new_tokens, or check that the model ends its answers."
+    return _high_share(
+        lines,
+        "cut_off_share",
+        f"{answers} were cut off before their end. Raise generation.max_new_tokens, or check that "
+        "the model ends its answers.",
     )
 
 
-def _tool_overflow(lines: Sequence[Line]) -> str:
-    shares = series(lines, "tool_overflow_share").values()
-    if not shares or fmean(shares) <= _MAX_CUT_OFF_SHARE:
-        return ""
-    return (
-        f"{fmean(shares):.0%} of the latest steps' answers ended at their calls, as the results "
-        "did not fit. Raise generation.max_new_tokens, or have the tools return less."
-    )
+def _high_share(lines: Sequence[Line], metric: str, text: str) -> str:
+    """'40% of `text`', if too many answers ended early in the way that `metric` counts."""
+    share = fmean(series(lines, metric).values() or [0])
+    return "" if share <= _MAX_CUT_OFF_SHARE else f"{share:.0%} of {text}"
